@@ -1,0 +1,1 @@
+"""Taint, launch, drain, terminate, roll back, resume."""

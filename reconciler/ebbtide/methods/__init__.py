@@ -1,0 +1,1 @@
+"""The disruption methods, one file each."""

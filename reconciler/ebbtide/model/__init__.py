@@ -1,0 +1,1 @@
+"""Frozen values, and how manifests become them."""

@@ -1,0 +1,74 @@
+"""Label, annotation and taint keys."""
+
+HOSTNAME = "kubernetes.io/hostname"
+ARCH = "kubernetes.io/arch"
+OS = "kubernetes.io/os"
+INSTANCE_TYPE = "node.kubernetes.io/instance-type"
+ZONE = "topology.kubernetes.io/zone"
+REGION = "topology.kubernetes.io/region"
+CAPACITY_TYPE = "karpenter.sh/capacity-type"
+GPU = "nvidia.com/gpu"
+TEMPLATE_HASH = "pod-template-hash"
+EXCLUDE_FROM_BALANCERS = "node.kubernetes.io/exclude-from-external-load-balancers"
+UNSCHEDULABLE = "node.kubernetes.io/unschedulable"
+NOT_READY = "node.kubernetes.io/not-ready"
+
+POOL = "ebbtide.dev/nodepool"
+KARPENTER_POOL = "karpenter.sh/nodepool"
+
+DISRUPTED = "ebbtide.dev/disrupted"
+"""NoSchedule taint: the node is leaving."""
+OUTDATED = "ebbtide.dev/outdated"
+"""PreferNoSchedule taint: the node will leave later. Its value says why."""
+
+COMMAND = "ebbtide.dev/command"
+"""Node annotation: the running command, as a Record."""
+LAUNCHED = "ebbtide.dev/launched"
+"""Node annotation: we launched it, and from which template."""
+RETRY_AFTER = "ebbtide.dev/retry-after"
+"""Node annotation: a command was undone, and none starts before this time."""
+LAST_POD_LEFT = "ebbtide.dev/last-pod-left"
+"""Node annotation: keeps `consolidateAfter` running across restarts."""
+DRIFTED_SINCE = "ebbtide.dev/drifted-since"
+"""Node annotation: keeps the order of drifted nodes across restarts."""
+PAUSED = "ebbtide.dev/paused"
+"""NodePool annotation."""
+SURGE = "ebbtide.dev/surge"
+"""Pod or Deployment annotation: `true` starts a single replica's successor first, `false` opts out."""
+HANDOVER = "ebbtide.dev/handover"
+"""Pod annotation: we detached it from its ReplicaSet, and how to put it back."""
+
+DO_NOT_DISRUPT = ("ebbtide.dev/do-not-disrupt", "karpenter.sh/do-not-disrupt")
+
+
+def autoscaler_twins(name: str) -> tuple[str, str]:
+    return f"ebbtide.dev/{name}", f"cluster-autoscaler.kubernetes.io/{name}"
+
+
+SAFE_TO_EVICT = autoscaler_twins("safe-to-evict")
+SAFE_LOCAL_VOLUMES = autoscaler_twins("safe-to-evict-local-volumes")
+DAEMON_EVICTION = autoscaler_twins("enable-ds-eviction")
+DAEMON_POD = autoscaler_twins("daemonset-pod")
+SCALE_DOWN_DISABLED = autoscaler_twins("scale-down-disabled")
+DELAY_DELETION = ("delay-deletion.ebbtide.dev/", "delay-deletion.cluster-autoscaler.kubernetes.io/")
+
+_CLOUD_DOMAINS = (
+    "kubernetes.io",
+    "k8s.io",
+    "karpenter.sh",
+    "k8s.aws",
+    "amazonaws.com",
+    "azure.com",
+    "google.com",
+    "gke.io",
+    "k8s.gcp",
+)
+_USER_DOMAINS = ("node-restriction.kubernetes.io", "node-role.kubernetes.io", "kops.k8s.io")
+
+
+def cloud_owned(label: str) -> bool:
+    """Whether the label describes the machine, so that only a cloud or the kubelet can give it a value."""
+    domain = "." + label.rpartition("/")[0]
+    if domain.endswith(tuple(f".{name}" for name in _USER_DOMAINS)):
+        return False
+    return domain.endswith(tuple(f".{name}" for name in _CLOUD_DOMAINS))

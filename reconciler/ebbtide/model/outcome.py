@@ -1,0 +1,146 @@
+"""What Ebbtide decided, and why, as plain values for people and programs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from ebbtide.model.budget import Reason
+from ebbtide.model.offering import Offering
+
+
+@dataclass(frozen=True, slots=True)
+class Blocker:
+    """One reason why a node stays."""
+
+    code: str
+    """Stable, in CamelCase."""
+    detail: str
+    remedy: str = ""
+    """What would free the node."""
+    pod: str = ""
+    """`namespace/name` of the pod responsible."""
+    until: float | None = None
+    """Unix seconds at which it ends by itself."""
+    passing: bool = False
+    """It comes from a move under way, so a proposal waits for it and is not dropped."""
+
+
+@dataclass(frozen=True, slots=True)
+class Rejection:
+    """Why a pod does not fit a node."""
+
+    filter: str
+    """The name of kube-scheduler's plugin."""
+    detail: str
+
+
+@dataclass(frozen=True, slots=True)
+class Replacement:
+    name: str
+    """Stands for the node in `placements`. Once admitted, it is also the launch's token."""
+    pool: str
+    offering: Offering
+    labels: Mapping[str, str] = field(default_factory=dict)
+    alternatives: tuple[Offering, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Command:
+    """An admitted proposal."""
+
+    id: str
+    method: str
+    reason: Reason
+    nodes: tuple[str, ...]
+    replacements: tuple[Replacement, ...] = ()
+    placements: Mapping[str, str] = field(default_factory=dict)
+    """Where each `namespace/name` is expected to land."""
+    saving: float = 0.0
+    """Per hour; negative if the replacements cost more."""
+    detail: str = ""
+    """For drift, the field that differs."""
+
+
+@dataclass(frozen=True, slots=True)
+class Search:
+    seconds: float
+    timed_out: bool
+
+
+@dataclass(frozen=True, slots=True)
+class NodeVerdict:
+    node: str
+    verdict: str
+    """`goes` (a command would start now), `leaving` (one is running), `held` or `unmanaged`."""
+    pool: str = ""
+    price: float | None = None
+    blockers: tuple[Blocker, ...] = ()
+    """The first is the main cause."""
+    drift: str = ""
+    command: Command | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class PodVerdict:
+    pod: str
+    fits: tuple[str, ...]
+    rejected: Mapping[str, Rejection]
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    cost_before: float
+    cost_after: float
+    commands: tuple[Command, ...]
+    searches: Mapping[str, Search]
+    """By method."""
+    nodes: tuple[NodeVerdict, ...]
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class BudgetUse:
+    allowed: int | None
+    """None for unlimited."""
+    used: int
+
+
+@dataclass(frozen=True, slots=True)
+class PoolStatistics:
+    nodes: int
+    cost: float
+    drifted: int
+    leaving: int
+    budgets: Mapping[Reason, BudgetUse]
+    paused: str = ""
+    """What is paused, and why."""
+    problems: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Statistics:
+    """A Reconciler's counters and gauges at one moment."""
+
+    ready: bool
+    """Every watch has listed once."""
+    leading: bool
+    stale: tuple[str, ...]
+    """Sources that are not current, with their errors."""
+    dead_tasks: tuple[str, ...]
+    """Tasks that have ended, or that keep failing."""
+    queue_depth: int
+    running: tuple[Command, ...]
+    pools: Mapping[str, PoolStatistics]
+    held: Mapping[str, tuple[Blocker, float]]
+    """For each held node, its main blocker and its price, as of the last survey."""
+    commands: Mapping[tuple[str, str], int]
+    """By method and `started`, `finished`, `rolled-back` or `vetoed`."""
+    searches: Mapping[str, int]
+    timeouts: Mapping[str, int]
+    failures: Mapping[str, int]
+    """By task."""
+    evictions: int
+    saving: float
+    """Per hour, summed over finished commands."""
+    dropped_events: int
+    would_remove: int | None = None
+    """In a dry run, how many nodes the last plan removes."""

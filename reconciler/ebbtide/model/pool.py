@@ -1,0 +1,55 @@
+"""A NodePool, after parsing."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from ebbtide.model.budget import Budget
+from ebbtide.model.kinds import POOL, Kind
+from ebbtide.model.selectors import Labels, Selector, Taint
+from ebbtide.model.units import Resources
+
+
+class Policy(StrEnum):
+    WHEN_EMPTY = "WhenEmpty"
+    WHEN_EMPTY_OR_UNDERUTILIZED = "WhenEmptyOrUnderutilized"
+    BALANCED = "Balanced"
+
+
+DEFAULT_EXPIRE_AFTER = 720 * 3600.0
+
+
+@dataclass(frozen=True, slots=True)
+class NodePool:
+    """Durations are seconds, and `Never` is infinity."""
+
+    name: str
+    kind: Kind = POOL
+    node_selector: Selector | None = None
+    """`spec.nodeSelector`: nodes that belong to the pool without carrying its label."""
+    requirements: Selector = ()
+    labels: Labels = field(default_factory=dict)
+    annotations: Labels = field(default_factory=dict)
+    taints: tuple[Taint, ...] = ()
+    startup_taints: tuple[Taint, ...] = ()
+    expire_after: float | None = None
+    """None where the pool does not spell it out: then only nodes that we launched expire, after the default."""
+    termination_grace_period: float | None = None
+    policy: Policy = Policy.WHEN_EMPTY_OR_UNDERUTILIZED
+    consolidate_after: float = 0.0
+    budgets: tuple[Budget, ...] = field(default_factory=lambda: (Budget(),))
+    limits: Resources = field(default_factory=dict)
+    """By resource, and `nodes`."""
+    weight: int = 0
+    replicas: int | None = None
+    """Set on a static pool, which is never consolidated and whose nodes are replaced one for one."""
+    min_node_age: float | None = None
+    """`spec.disruption.minNodeAge`, in place of the setting."""
+    surge: bool = False
+    """`spec.disruption.singleReplicas: Surge`."""
+    repair_after: float | None = None
+    """`spec.disruption.repairAfter`: how long a node may be not Ready before it is replaced."""
+    paused: bool = False
+    """The annotation `ebbtide.dev/paused`."""
+    template_hash: str = ""
+    """Covers the template except its requirements, whatever the order of lists. It is stored on Nodes."""
+    warnings: tuple[str, ...] = ()

@@ -1,0 +1,1 @@
+"""Would this pod fit, and where. No I/O and no clock."""

@@ -1,0 +1,74 @@
+"""Everything that can be tuned. The command line and the environment are derived from these fields."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+from ebbtide.model.errors import InputError
+
+Form = Literal["duration", "share", "number", "integer", "switch", "text", "priorities", "accounting"]
+
+
+def _setting(default: Any, form: Form, summary: str) -> Any:
+    return field(default=default, metadata={"form": form, "help": summary})
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Settings:
+    """Durations are seconds, and shares run from 0 to 1."""
+
+    multi_node_timeout: float = _setting(60.0, "duration", "Deadline of one multi-node search.")
+    single_node_timeout: float = _setting(180.0, "duration", "Deadline of one single-node search.")
+    validation_period: float = _setting(15.0, "duration", "How long a consolidation proposal ripens.")
+    budget_accounting: Literal["per-reason", "shared"] = _setting(
+        "per-reason", "accounting", "With 'shared', every leaving node counts against every budget."
+    )
+    disabled_methods: str = _setting("", "text", "Comma-separated methods that do not run.")
+    min_node_age: float = _setting(0.0, "duration", "Younger nodes are not consolidated.")
+    min_saving: float = _setting(0.05, "share", "What a replacement must save of the replaced nodes' price.")
+    move_cost: float = _setting(0.002, "number", "Hourly saving that the multi-node search asks for each pod moved.")
+    spot_to_spot: bool = _setting(False, "switch", "Allow replacing spot nodes with cheaper spot nodes.")
+    spot_diversity: int = _setting(15, "integer", "Cheaper instance types that spot-to-spot needs to choose from.")
+    scale_up: bool = _setting(False, "switch", "Launch nodes for any Pending pod, not only for displaced ones.")
+
+    drain_priority_config: tuple[tuple[int, int], ...] = _setting(
+        (), "priorities", "Drain in groups of priority:seconds, such as 10000:20,1000:100,0:60."
+    )
+    max_graceful_termination_sec: int | None = _setting(
+        None, "integer", "Cap on a pod's grace period without priority groups; 600 if unset, 0 for no cap."
+    )
+    daemonset_eviction_for_empty_nodes: bool = _setting(True, "switch", "Evict DaemonSet pods from empty nodes.")
+    daemonset_eviction_for_occupied_nodes: bool = _setting(True, "switch", "Evict DaemonSet pods from occupied nodes.")
+    skip_nodes_with_local_storage: bool = _setting(False, "switch", "A pod with emptyDir or hostPath holds its node.")
+    skip_nodes_with_system_pods: bool = _setting(
+        False, "switch", "A young kube-system pod without a PDB holds its node."
+    )
+    skip_nodes_with_custom_controller_pods: bool = _setting(
+        False, "switch", "A pod whose controller is not built into Kubernetes holds its node."
+    )
+    max_displaced: float = _setting(0.25, "share", "Share of a workload without a PDB that may be down at once.")
+
+    launch_timeout: float = _setting(600.0, "duration", "How long a replacement may take to become Ready.")
+    drain_timeout: float = _setting(1800.0, "duration", "A drain that evicts nothing for this long is rolled back.")
+    surge_timeout: float = _setting(600.0, "duration", "How long a single replica's successor may take to be Ready.")
+    volume_detach_timeout: float = _setting(300.0, "duration", "How long a drained node waits for volumes to detach.")
+    retry_after: float = _setting(300.0, "duration", "Rest for a node whose command was undone; doubles each time.")
+    provider_timeout: float = _setting(60.0, "duration", "Deadline of one call to the cloud provider.")
+    veto_timeout: float = _setting(10.0, "duration", "A veto that takes longer keeps the node.")
+
+    namespace: str = _setting("kube-system", "text", "Where the Lease and the control ConfigMap live.")
+    leader_elect: bool = _setting(False, "switch", "Act only while holding the Lease.")
+    identity: str = _setting("", "text", "This replica's name in the Lease; its pod's name in a cluster.")
+    own_node: str = _setting("", "text", "The node that this replica runs on.")
+    dry_run: bool = _setting(False, "switch", "Report what would be done, and write nothing.")
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            value, form = getattr(self, setting.name), setting.metadata["form"]
+            if form in ("duration", "number", "share") and not value >= 0:
+                raise InputError("must not be negative", field=setting.name)
+            if form == "share" and value > 1:
+                raise InputError("must be at most 100%", field=setting.name)
+        if self.budget_accounting not in ("per-reason", "shared"):
+            raise InputError("must be per-reason or shared", field="budget_accounting")
+        if self.drain_priority_config and self.max_graceful_termination_sec is not None:
+            raise InputError("cannot be combined with max_graceful_termination_sec", field="drain_priority_config")

@@ -1,0 +1,1 @@
+"""The indexed picture of the cluster, with what running commands have claimed."""
