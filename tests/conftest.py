@@ -1,0 +1,24 @@
+import contextlib
+
+import pytest
+
+from tests.support.plane import Plane
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(scope="session")
+def _shared_plane(tmp_path_factory):
+    with contextlib.closing(Plane(tmp_path_factory.mktemp("plane"))) as plane:
+        plane.start()
+        yield plane
+
+
+@pytest.fixture
+def plane(_shared_plane):
+    """An empty real cluster whose controllers have not been started."""
+    yield _shared_plane
+    _shared_plane.reset()
