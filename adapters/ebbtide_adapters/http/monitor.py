@@ -1,0 +1,60 @@
+"""The answers to /metrics, /healthz and /readyz, free of any web framework."""
+
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import NoReturn
+
+import anyio
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Histogram, generate_latest
+
+from ebbtide_adapters.http.metrics import StatisticsCollector, StatisticsSource
+
+_LAG_INTERVAL = 1.0
+_LAG_BUCKETS = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    """An HTTP response."""
+
+    status: int
+    body: str
+    content_type: str = "text/plain; charset=utf-8"
+
+
+class Monitor:
+    """Observes one Reconciler, given its `statistics` method. Call it on the Reconciler's event loop."""
+
+    def __init__(self, statistics: StatisticsSource) -> None:
+        self._statistics = statistics
+        self.registry = CollectorRegistry()
+        """Private to this Monitor. It is itself a collector, so a host can register it with its own."""
+        self.registry.register(StatisticsCollector(statistics))
+        self._lag = Histogram(
+            "ebbtide_loop_lag_seconds", "How late a timer fires.", buckets=_LAG_BUCKETS, registry=self.registry
+        )
+
+    def metrics(self) -> Answer:
+        return Answer(HTTPStatus.OK, generate_latest(self.registry).decode(), CONTENT_TYPE_LATEST)
+
+    def health(self) -> Answer:
+        """Fails only for what a restart could cure, so not for an outage of the API server or the cloud."""
+        statistics = self._statistics()
+        if statistics is not None and statistics.dead_tasks:
+            return Answer(HTTPStatus.SERVICE_UNAVAILABLE, "".join(f"dead: {task}\n" for task in statistics.dead_tasks))
+        return Answer(HTTPStatus.OK, "ok\n")
+
+    def readiness(self) -> Answer:
+        """Succeeds once every watch has listed, on a standby replica too. The body names stale sources."""
+        statistics = self._statistics()
+        stale = "".join(f"stale: {source}\n" for source in statistics.stale) if statistics else ""
+        if statistics is None or not statistics.ready:
+            return Answer(HTTPStatus.SERVICE_UNAVAILABLE, f"starting\n{stale}")
+        return Answer(HTTPStatus.OK, f"ok\n{stale}")
+
+    async def measure_lag(self) -> NoReturn:
+        """Sample the event loop's lag once a second, until cancelled."""
+        while True:
+            due = anyio.current_time() + _LAG_INTERVAL
+            await anyio.sleep_until(due)
+            self._lag.observe(max(0.0, anyio.current_time() - due))
