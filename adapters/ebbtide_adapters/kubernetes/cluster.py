@@ -1,0 +1,99 @@
+"""The Cluster port's operations as API requests."""
+
+from collections.abc import Mapping, Sequence
+from typing import NoReturn
+
+import tenacity
+from kubernetes_asyncio.client import ApiClient
+
+from ebbtide.model.kinds import POD, Kind, Manifest
+from ebbtide.ports import Observer
+from ebbtide_adapters.kubernetes.collection import Collection, Page
+from ebbtide_adapters.kubernetes.pacer import Pacer
+from ebbtide_adapters.kubernetes.refusals import PositionLost
+from ebbtide_adapters.kubernetes.timing import Timing
+from ebbtide_adapters.kubernetes.transport import Transport, path_of
+from ebbtide_adapters.kubernetes.watch import Watch
+
+_LIST_ATTEMPTS = 3
+
+
+class KubernetesCluster:
+    """Implements `ebbtide.ports.Cluster` on an ApiClient, which it neither changes nor closes.
+
+    Each watch holds one of the client's pooled connections, and a Reconciler runs about twenty.
+    """
+
+    def __init__(self, api_client: ApiClient, *, timing: Timing | None = None) -> None:
+        self._timing = timing or Timing()
+        self._transport = Transport(api_client, self._timing.request)
+        self._pacer = Pacer()
+
+    async def watch(
+        self, kind: Kind, observer: Observer, *, namespace: str | None = None, fields: Mapping[str, str] | None = None
+    ) -> NoReturn:
+        await Watch(Collection(self._transport, self._pacer, kind, namespace, fields), observer, self._timing).run()
+
+    async def list(
+        self, kind: Kind, *, namespace: str | None = None, fields: Mapping[str, str] | None = None
+    ) -> Sequence[Manifest]:
+        # Pages of different lists would not be consistent, so an expired continue token means starting over.
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type(PositionLost),
+            stop=tenacity.stop_after_attempt(_LIST_ATTEMPTS),
+            reraise=True,
+        )
+        return await retrying(_read_all, Collection(self._transport, self._pacer, kind, namespace, fields))
+
+    async def get(self, kind: Kind, name: str, *, namespace: str | None = None, subresource: str = "") -> Manifest:
+        return await self._transport.call("GET", _object_path(kind, name, namespace, subresource))
+
+    async def create(self, kind: Kind, manifest: Manifest) -> Manifest:
+        path = path_of(kind, manifest.get("metadata", {}).get("namespace") or "default")
+        return await self._transport.call("POST", path, {**_type_of(kind), **manifest})
+
+    async def patch(
+        self, kind: Kind, name: str, patch: Manifest, *, namespace: str | None = None, subresource: str = ""
+    ) -> Manifest:
+        return await self._transport.call("PATCH", _object_path(kind, name, namespace, subresource), patch)
+
+    async def delete(
+        self, kind: Kind, name: str, *, namespace: str | None = None, uid: str | None = None, grace: int | None = None
+    ) -> None:
+        await self._transport.call("DELETE", _object_path(kind, name, namespace), _delete_options(uid, grace))
+
+    async def evict(self, namespace: str, name: str, *, uid: str, grace: int | None = None) -> None:
+        eviction = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"namespace": namespace, "name": name},
+            "deleteOptions": _delete_options(uid, grace),
+        }
+        await self._transport.call("POST", _object_path(POD, name, namespace, "eviction"), eviction)
+
+
+async def _read_all(collection: Collection) -> list[Manifest]:
+    items: list[Manifest] = []
+    page: Page | None = None
+    declared = _type_of(collection.kind)
+    while page is None or page.continuation:
+        page = await collection.page(page)
+        items.extend(declared | item for item in page.items)
+    return items
+
+
+def _type_of(kind: Kind) -> Manifest:
+    return {"apiVersion": kind.api_version, "kind": kind.name}
+
+
+def _object_path(kind: Kind, name: str, namespace: str | None, subresource: str = "") -> str:
+    return path_of(kind, namespace or "default", name, *filter(None, [subresource]))
+
+
+def _delete_options(uid: str | None, grace: int | None) -> Manifest:
+    options: Manifest = {}
+    if uid is not None:
+        options["preconditions"] = {"uid": uid}
+    if grace is not None:
+        options["gracePeriodSeconds"] = grace
+    return options

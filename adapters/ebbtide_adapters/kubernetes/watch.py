@@ -1,0 +1,150 @@
+"""Keeps an observer up to date with one collection, through any failure."""
+
+import math
+import random
+from collections.abc import Iterator
+from http import HTTPStatus
+from typing import NoReturn
+
+import aiohttp
+import anyio
+import tenacity
+
+from ebbtide.model.kinds import CUSTOM_KINDS, STATE_KINDS
+from ebbtide.ports import ClusterError, ClusterUnavailable, NotFound, Observer
+from ebbtide_adapters.kubernetes.collection import Collection, Page, trimmed
+from ebbtide_adapters.kubernetes.refusals import PositionLost, Throttled, refusal
+from ebbtide_adapters.kubernetes.timing import Timing
+from ebbtide_adapters.kubernetes.transport import parse
+
+_CHUNK_BYTES = 1 << 16
+_MAX_EVENT_BYTES = 32 << 20  # ten times the largest request that an API server accepts
+_FIRST_BACKOFF = 0.25
+_CAUGHT_UP_AFTER = 0.25
+_SHORTEST_HEALTHY_WATCH = 0.5
+_ALWAYS_SERVED = frozenset(STATE_KINDS) - frozenset(CUSTOM_KINDS)
+
+
+class Watch:
+    def __init__(self, collection: Collection, observer: Observer, timing: Timing) -> None:
+        self._collection, self._observer, self._timing = collection, observer, timing
+        self._action = f"watch {collection.path}"
+        self._backoff = tenacity.wait_random_exponential(multiplier=_FIRST_BACKOFF, max=timing.max_backoff)
+        self._version = ""  # where to resume; empty while a list is due
+        self._last_page: Page | None = None  # of an unfinished list, so that one failed page does not waste the rest
+        self._current = False
+
+    async def run(self) -> NoReturn:
+        while True:  # each healthy round starts the backoff afresh
+            retrying = tenacity.AsyncRetrying(
+                retry=tenacity.retry_if_exception_type(ClusterError), wait=self._pause, sleep=anyio.sleep
+            )
+            await retrying(self._round)
+
+    def _pause(self, attempt: tenacity.RetryCallState) -> float:
+        error = attempt.outcome.exception() if attempt.outcome else None
+        asked = min(error.retry_after, self._timing.max_backoff) if isinstance(error, Throttled) else 0.0
+        return max(asked, self._backoff(attempt))
+
+    async def _round(self) -> None:
+        try:
+            if not self._version:
+                await self._list()
+            await self._follow()
+        except ClusterError as error:
+            if isinstance(error, NotFound | PositionLost):
+                was_unserved = not self._version and self._current
+                self._version, self._last_page = "", None
+                # A 404 for pods comes from a broken proxy. Believing it would make every node look empty.
+                if isinstance(error, NotFound) and self._collection.kind not in _ALWAYS_SERVED:
+                    if not was_unserved:
+                        self._begin_listing()
+                        self._mark_current()
+                    await anyio.sleep(self._timing.rediscovery)
+                    return
+            self._current = False
+            self._observer.stale(error)
+            raise
+
+    async def _list(self) -> None:
+        while not self._version:
+            page = await self._collection.page(self._last_page)
+            if self._last_page is None:
+                self._begin_listing()
+            await self._collection.pacer.each(self._observer.changed, page.items)
+            if page.continuation:
+                self._last_page = page
+            elif page.version:
+                self._version, self._last_page = page.version, None
+            else:
+                raise PositionLost(f"{self._action}: the list has no resource version")
+        self._mark_current()
+
+    async def _follow(self) -> None:
+        """One watch request, until the server ends it."""
+        began, version = anyio.current_time(), self._version
+        query: dict[str, str | int] = {
+            **self._collection.query,
+            "watch": "true",
+            "allowWatchBookmarks": "true",
+            "resourceVersion": version,
+            "timeoutSeconds": math.ceil(self._timing.watch * random.uniform(0.7, 1)),
+        }
+        pending = bytearray()
+        async with self._collection.transport.stream(self._collection.path, query) as stream:
+            while chunk := await self._read(stream):
+                await self._collection.pacer.each(self._apply, _complete_lines(pending, chunk))
+                if len(pending) > _MAX_EVENT_BYTES:
+                    raise PositionLost(f"{self._action}: an event is larger than {_MAX_EVENT_BYTES >> 20} MiB")
+        if pending.strip():
+            raise ClusterUnavailable(f"{self._action}: the stream ended in the middle of an event")
+        if self._version == version and anyio.current_time() - began < _SHORTEST_HEALTHY_WATCH:
+            raise ClusterUnavailable(f"{self._action}: the server ended the watch at once")
+
+    async def _read(self, stream: aiohttp.StreamReader) -> bytes:
+        with self._collection.transport.guard(self._action, self._timing.silence):
+            if not self._current:
+                # A resumed watch first replays what we missed. A lull, or a bookmark, shows that the replay is over.
+                with anyio.move_on_after(_CAUGHT_UP_AFTER):
+                    return await stream.read(_CHUNK_BYTES)
+                self._mark_current()
+            return await stream.read(_CHUNK_BYTES)
+
+    def _apply(self, line: bytes) -> None:
+        event = parse(line) or {}
+        try:
+            change, manifest = event["type"], event["object"]
+            if change == "ERROR":
+                raise refusal(self._action, int(manifest.get("code", HTTPStatus.INTERNAL_SERVER_ERROR)), manifest)
+            version = trimmed(manifest)["metadata"]["resourceVersion"]
+        except (KeyError, TypeError, AttributeError, ValueError) as error:
+            raise PositionLost(f"{self._action}: the server sent something other than an event") from error
+        match change:
+            case "ADDED" | "MODIFIED":
+                self._observer.changed(manifest)
+            case "DELETED":
+                self._observer.deleted(manifest)
+            case "BOOKMARK":
+                self._mark_current()
+            case _:
+                raise PositionLost(f"{self._action}: the server sent an event of an unknown type")
+        self._version = version
+
+    def _begin_listing(self) -> None:
+        self._current = False
+        self._observer.listing()
+
+    def _mark_current(self) -> None:
+        if not self._current:
+            self._current = True
+            self._observer.synced()
+
+
+def _complete_lines(pending: bytearray, chunk: bytes) -> Iterator[bytes]:
+    """The lines that `chunk` completes. What is left over stays in `pending`."""
+    *lines, rest = chunk.split(b"\n")
+    if lines:
+        lines[0] = bytes(pending) + lines[0]
+        pending.clear()
+    pending += rest
+    return (line for line in lines if line.strip())
