@@ -1,0 +1,83 @@
+"""Signs that the input leaves out something that would change the result."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from ebbtide.model.kinds import (
+    DAEMON_SET,
+    DEPLOYMENT,
+    NODE,
+    PDB,
+    POD,
+    STATEFUL_SET,
+    VOLUME,
+    VOLUME_CLAIM,
+    Kind,
+    Manifest,
+)
+from ebbtide_adapters.report.wording import counted, listed
+
+ByKind = Mapping[Kind, Sequence[Manifest]]
+
+_EXAMPLES = 3
+_RUNNING_COUNTS = {DEPLOYMENT: "readyReplicas", STATEFUL_SET: "readyReplicas", DAEMON_SET: "numberReady"}
+
+
+def find_gaps(objects: ByKind, *, whole: bool) -> list[str]:
+    """`whole` says that every kind was listed in every namespace, so that absence proves nothing is there.
+
+    The objects have passed the core's readers, which vouch for the types of the fields used here.
+    """
+    if not objects.get(NODE):
+        return ["no Node was read"]
+    if whole:
+        return []
+    if not objects.get(POD):
+        return ["no Pod was read, so every node looks empty"]
+    namespaces, hosts, claims = _references(objects[POD])
+    gaps = [*_missing_pods(objects, namespaces), *_missing_volumes(objects, claims)]
+    if absent := sorted(hosts - {node["metadata"]["name"] for node in objects[NODE]}):
+        gaps.append(f"pods run on {counted(len(absent), 'Node')} that the input lacks: {listed(absent, _EXAMPLES)}")
+    if not objects.get(PDB):
+        gaps.append("no PodDisruptionBudget was read; if the cluster has any, they may hold nodes")
+    return gaps
+
+
+def _namespace(manifest: Manifest) -> str:
+    return manifest["metadata"].get("namespace") or "default"
+
+
+def _references(pods: Sequence[Manifest]) -> tuple[set[str], set[str], set[str]]:
+    """The namespaces, nodes and claims that pods name, in one pass, for there may be 150,000."""
+    namespaces, hosts, claims = set(), set(), set()
+    for pod in pods:
+        namespace, spec = _namespace(pod), pod.get("spec") or {}
+        namespaces.add(namespace)
+        if host := spec.get("nodeName"):
+            hosts.add(host)
+        for volume in spec.get("volumes") or ():
+            if claim := volume.get("persistentVolumeClaim"):
+                claims.add(f"{namespace}/{claim.get('claimName')}")
+    return namespaces, hosts, claims
+
+
+def _missing_pods(objects: ByKind, namespaces: set[str]) -> Iterator[str]:
+    running = {
+        _namespace(workload)
+        for kind, count in _RUNNING_COUNTS.items()
+        for workload in objects.get(kind, ())
+        if (workload.get("status") or {}).get(count)
+    }
+    if absent := sorted(running - namespaces):
+        yield f"workloads are running in {listed(absent, _EXAMPLES)}, but none of the pods there was read"
+    elif len(namespaces) == 1:
+        yield f"all pods are in the namespace {min(namespaces)}; kubectl lists the others with -A"
+
+
+def _missing_volumes(objects: ByKind, used: set[str]) -> Iterator[str]:
+    claims = {f"{_namespace(claim)}/{claim['metadata']['name']}": claim for claim in objects.get(VOLUME_CLAIM, ())}
+    bound = {name for key in used & claims.keys() if (name := (claims[key].get("spec") or {}).get("volumeName"))}
+    volumes = {volume["metadata"]["name"] for volume in objects.get(VOLUME, ())}
+    for kind, absent in ((VOLUME_CLAIM, used - claims.keys()), (VOLUME, bound - volumes)):
+        if absent:
+            examples = listed(sorted(absent), _EXAMPLES)
+            yield f"pods use {counted(len(absent), kind.name)} that the input lacks: {examples}"

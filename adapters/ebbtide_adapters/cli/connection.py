@@ -1,0 +1,53 @@
+"""The way to a live cluster."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import TypeVar
+
+import anyio
+
+from ebbtide.model.kinds import CONFIG_MAP, CUSTOM_KINDS, STATE_KINDS, Manifest
+from ebbtide.ports import Cluster, Forbidden, NotFound
+from ebbtide_adapters.cli.terminal import warn
+
+T = TypeVar("T")
+
+CONTROL_CONFIG_MAP = "ebbtide-control"
+
+
+@dataclass(frozen=True, slots=True)
+class Kubeconfig:
+    kubeconfig: str | None
+    context: str | None
+
+    def connect(self) -> AbstractAsyncContextManager[Cluster]:
+        # The client takes a second to import, which commands that read files must not pay.
+        from ebbtide_adapters.kubernetes import connect
+
+        return connect(self.kubeconfig, self.context)
+
+    def call(self, action: Callable[[Cluster], Awaitable[T]]) -> T:
+        """Connect, run the action to its end and disconnect."""
+
+        async def connected() -> T:
+            async with self.connect() as cluster:
+                return await action(cluster)
+
+        return anyio.run(connected)
+
+
+async def list_state(cluster: Cluster, namespace: str) -> list[Manifest]:
+    """Everything that decisions are made from. It only lists."""
+    objects: list[Manifest] = []
+    for kind in STATE_KINDS:
+        try:
+            objects += await cluster.list(kind)
+        except NotFound:
+            if kind not in CUSTOM_KINDS:
+                warn(f"the API server does not serve {kind.plural} in {kind.api_version}")
+    try:
+        objects += await cluster.list(CONFIG_MAP, namespace=namespace, fields={"metadata.name": CONTROL_CONFIG_MAP})
+    except Forbidden:
+        warn(f"ConfigMap {namespace}/{CONTROL_CONFIG_MAP} may not be read, so a pause would go unnoticed")
+    return objects

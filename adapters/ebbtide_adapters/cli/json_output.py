@@ -1,0 +1,134 @@
+"""Results as JSON. Scripts rely on these shapes: add fields, and change none."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+import click
+import orjson
+
+from ebbtide.model.kinds import Manifest
+from ebbtide.model.outcome import Blocker, Command, NodeVerdict, Plan, PodVerdict, Replacement, Search
+from ebbtide.model.units import format_time
+
+if TYPE_CHECKING:
+    from ebbtide.operations import Status
+
+    from ebbtide_adapters.cli.inputs import Reading
+    from ebbtide_adapters.fake.simulation import Simulation
+
+Document = dict[str, Any]
+
+_ALWAYS_REPORTED = dict.fromkeys(("multi-node", "single-node"), Search(0.0, timed_out=False))
+
+
+def show(document: object) -> None:
+    click.echo(orjson.dumps(document, option=orjson.OPT_INDENT_2 | orjson.OPT_SERIALIZE_NUMPY))
+
+
+def write_list(objects: Sequence[Manifest], stream: BinaryIO) -> None:
+    """A Kubernetes List with one item a line, which stays small and can still be searched with grep."""
+    stream.write(b'{"apiVersion":"v1","kind":"List","items":[')
+    stream.writelines((b",\n" if index else b"\n") + orjson.dumps(item) for index, item in enumerate(objects))
+    stream.write(b"\n]}\n")
+    stream.flush()
+
+
+def plan_document(plan: Plan, reading: Reading) -> Document:
+    return {
+        "cost": _cost(plan.cost_before, plan.cost_after),
+        "commands": [_command(command) for command in plan.commands],
+        "searches": {
+            method: {"seconds": round(search.seconds, 3), "timedOut": search.timed_out}
+            for method, search in {**_ALWAYS_REPORTED, **plan.searches}.items()
+        },
+        "nodes": [{"name": verdict.node, **_node(verdict)} for verdict in plan.nodes],
+        "warnings": plan.warnings,
+        **_reading(reading),
+    }
+
+
+def verdict_document(verdict: NodeVerdict | PodVerdict) -> Document:
+    if isinstance(verdict, NodeVerdict):
+        command = {"command": _command(verdict.command)} if verdict.command else {}
+        return {"target": f"node/{verdict.node}", **_node(verdict), **command}
+    rejected = {node: {"filter": why.filter, "detail": why.detail} for node, why in verdict.rejected.items()}
+    return {"target": f"pod/{verdict.pod}", "fits": verdict.fits, "rejected": rejected}
+
+
+def simulation_document(simulation: Simulation, reading: Reading) -> Document:
+    return {
+        "settled": simulation.settled,
+        "seconds": simulation.seconds,
+        "cost": _cost(simulation.cost_before, simulation.cost_after),
+        "evictions": simulation.evictions,
+        "launches": simulation.launches,
+        "unschedulablePodSeconds": simulation.unschedulable_pod_seconds,
+        "events": simulation.events,
+        "curve": [(t, round(cost, 6)) for t, cost in simulation.curve],
+        **_reading(reading),
+    }
+
+
+def status_document(status: Status) -> Document:
+    commands = [
+        {
+            "id": command.id,
+            "method": command.method,
+            "reason": str(command.reason),
+            "phase": str(command.phase),
+            "started": format_time(command.started),
+            "nodes": command.nodes,
+            "replacements": command.replacements,
+        }
+        for command in status.commands
+    ]
+    return {"leader": status.leader, "paused": dict(status.paused), "commands": commands}
+
+
+def _cost(before: float, after: float) -> Document:
+    return {"before": round(before, 6), "after": round(after, 6)}
+
+
+def _reading(reading: Reading) -> Document:
+    return {"read": reading.counts, "assumedPool": reading.assumed_pool, "incomplete": reading.gaps}
+
+
+def _command(command: Command) -> Document:
+    return {
+        "method": command.method,
+        "reason": str(command.reason),
+        "nodes": command.nodes,
+        "replacements": [_replacement(replacement) for replacement in command.replacements],
+        "placements": dict(command.placements),
+        "saving": round(command.saving, 6),
+        "detail": command.detail,
+    }
+
+
+def _replacement(replacement: Replacement) -> Document:
+    offering = replacement.offering
+    return {
+        "name": replacement.name,
+        "instanceType": offering.instance_type,
+        "zone": offering.zone,
+        "capacityType": offering.capacity_type,
+        "price": offering.price,
+        "pool": replacement.pool,
+    }
+
+
+def _node(verdict: NodeVerdict) -> Document:
+    return {
+        "verdict": verdict.verdict,
+        "pool": verdict.pool,
+        "price": verdict.price,
+        "drift": verdict.drift,
+        "blockers": [_blocker(blocker) for blocker in verdict.blockers],
+    }
+
+
+def _blocker(blocker: Blocker) -> Document:
+    extras = {"pod": blocker.pod, "remedy": blocker.remedy, "until": blocker.until and format_time(blocker.until)}
+    return {"code": blocker.code, "detail": blocker.detail, **{key: value for key, value in extras.items() if value}}

@@ -1,0 +1,165 @@
+"""plan, explain and simulate: the commands that change nothing."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import anyio
+import click
+
+from ebbtide.model.errors import InputError
+from ebbtide.model.kinds import NODE
+from ebbtide.model.outcome import NodeVerdict, PodVerdict
+from ebbtide.model.units import format_duration
+from ebbtide.settings import Settings
+from ebbtide_adapters.cli import json_output, options, parameters, text_output
+from ebbtide_adapters.cli.inputs import Inputs, Reading, Sources, load, source_options
+from ebbtide_adapters.cli.logs import logging_to_stderr
+from ebbtide_adapters.cli.plan_text import write_plan
+from ebbtide_adapters.cli.terminal import Page, warn
+from ebbtide_adapters.report.wording import counted, money
+
+if TYPE_CHECKING:
+    from ebbtide_adapters.fake.simulation import Progress
+
+_all_option = click.option("--all", "everything", is_flag=True, help="Shorten no list of nodes, pods or commands.")
+
+
+@click.command(cls=parameters.Command)
+@source_options
+@options.output_option
+@_all_option
+@options.offline_settings
+def plan(sources: Sources, output: str, everything: bool, settings: Settings) -> None:
+    """Show what would start now, and what holds the other nodes."""
+    inputs = load(sources, settings)
+    with logging_to_stderr("plain", "warning"):
+        result = anyio.run(inputs.survey.plan)
+    for warning in result.warnings:
+        warn(warning)
+    with _result_page(inputs.reading, output) as page:
+        if output == "json":
+            json_output.show(json_output.plan_document(result, inputs.reading))
+        else:
+            write_plan(page, result, everything=everything)
+
+
+@click.command(cls=parameters.Command)
+@click.argument("targets", metavar="node/NAME|pod/NAMESPACE/NAME...", nargs=-1, required=True, type=parameters.TARGET)
+@source_options
+@options.output_option
+@_all_option
+@options.offline_settings
+def explain(
+    targets: Sequence[tuple[str, str]], sources: Sources, output: str, everything: bool, settings: Settings
+) -> None:
+    """Say why a node stays or goes, and where a pod fits."""
+    inputs = load(sources, settings)
+    # Pods come first: they are judged against the nodes as they are, not as a plan would leave them.
+    pods = {name: inputs.survey.explain_pod(name) for kind, name in targets if kind == "pod"}
+    nodes = _node_verdicts(inputs, [name for kind, name in targets if kind == "node"])
+    verdicts: list[NodeVerdict | PodVerdict] = [pods[name] if kind == "pod" else nodes[name] for kind, name in targets]
+    with _result_page(inputs.reading, output) as page:
+        if output == "json":
+            json_output.show([json_output.verdict_document(verdict) for verdict in verdicts])
+            return
+        for verdict in verdicts:
+            if isinstance(verdict, NodeVerdict):
+                text_output.write_node(page, verdict, everything=everything)
+            else:
+                text_output.write_pod(page, verdict, everything=everything)
+
+
+def _node_verdicts(inputs: Inputs, names: Sequence[str]) -> dict[str, NodeVerdict]:
+    if not names:
+        return {}
+    known = {manifest["metadata"]["name"] for manifest in inputs.objects if manifest["kind"] == NODE.name}
+    for name in names:
+        if name not in known:
+            hint = "".join(f"; did you mean {close}?" for close in difflib.get_close_matches(name, known, n=1))
+            raise InputError(f"no such node was read{hint}", subject=f"node/{name}")
+    with logging_to_stderr("plain", "warning"):
+        result = anyio.run(functools.partial(inputs.survey.plan, explain=names))
+    for warning in result.warnings:
+        warn(warning)
+    return {verdict.node: verdict for verdict in result.nodes}
+
+
+def _writable(_context: click.Context, _option: click.Parameter, path: Path | None) -> Path | None:
+    """Refuse a path now, not after a long simulation."""
+    if path is not None and not path.exists() and not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+        raise click.BadParameter(f"cannot write to the folder {path.parent}")
+    return path
+
+
+def _output_file(flag: str, summary: str) -> options.Decorator:
+    kind = click.Path(dir_okay=False, readable=False, writable=True, path_type=Path)
+    return click.option(flag, type=kind, callback=_writable, help=summary)
+
+
+@click.command(cls=parameters.Command)
+@click.option("--for", "duration", type=parameters.DURATION, help="Virtual time to cover; by default until it settles.")
+@_output_file("--final-state", "Write the Nodes and Pods at the end, as a List.")
+@_output_file("--report", "Write one self-contained HTML page.")
+@source_options
+@options.output_option
+@options.offline_settings
+def simulate(
+    duration: float | None,
+    final_state: Path | None,
+    report: Path | None,
+    sources: Sources,
+    output: str,
+    settings: Settings,
+) -> None:
+    """Run the daemon on a copy of the cluster, in virtual time."""
+    from ebbtide_adapters.fake import simulation
+
+    inputs = load(sources, settings)
+    start = inputs.clock.now() if sources.now is None else sources.now
+    with _progress() as progress, logging_to_stderr("plain", "warning"):
+        result = simulation.simulate(
+            inputs.objects, inputs.offerings, settings, start=start, duration=duration, progress=progress
+        )
+    if final_state:
+        with final_state.open("wb") as stream:
+            json_output.write_list(result.final, stream)
+    if report:
+        from ebbtide_adapters.report.page import render_report
+
+        report.write_text(render_report(result, inputs.objects, text_output.caveats(inputs.reading)), encoding="utf-8")
+    with _result_page(inputs.reading, output) as page:
+        if output == "json":
+            json_output.show(json_output.simulation_document(result, inputs.reading))
+        else:
+            text_output.write_simulation(page, result, inputs.reading)
+
+
+@contextmanager
+def _result_page(reading: Reading, output: str) -> Iterator[Page]:
+    """A page that opens with what was read. Beside JSON it goes to standard error."""
+    page = Page(err=output == "json")
+    text_output.write_reading(page, reading)
+    yield page
+    page.show()
+
+
+@contextmanager
+def _progress() -> Iterator[Callable[[Progress], None] | None]:
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich.console import Console
+
+    with Console(stderr=True).status("Simulating") as status:
+        yield lambda now: status.update(
+            f"{format_duration(round(now.t))} simulated: {counted(now.nodes, 'node')}, {money(now.cost)}/h, "
+            f"{counted(now.evictions, 'eviction')}"
+        )

@@ -1,0 +1,7 @@
+"""Tasks that tell people what a Reconciler does. Each runs until cancelled, and none lets a failure escape."""
+
+from ebbtide_adapters.publishing.dry_run import log_dry_run
+from ebbtide_adapters.publishing.events import publish_events
+from ebbtide_adapters.publishing.pool_status import publish_pool_status
+
+__all__ = ["log_dry_run", "publish_events", "publish_pool_status"]

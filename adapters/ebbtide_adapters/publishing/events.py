@@ -1,0 +1,107 @@
+"""Writes Kubernetes Events, without repeating itself or flooding the API server."""
+
+import uuid
+from collections import OrderedDict
+from collections.abc import AsyncIterable, Hashable
+
+import anyio
+from anyio.abc import TaskStatus
+
+from ebbtide.events import Event, NodeHeld
+from ebbtide.model.kinds import EVENT, Manifest
+from ebbtide.model.units import format_time
+from ebbtide.ports import Clock, Cluster
+from ebbtide_adapters.publishing.notices import Notice, notices_of
+from ebbtide_adapters.publishing.source import Containment, Source
+
+_WRITES_A_SECOND = 10
+_REPEAT_AFTER = 1800.0
+_BACKLOG = 5000
+_MESSAGE_LIMIT = 1024
+
+
+async def publish_events(
+    reconciler: Source,
+    cluster: Cluster,
+    identity: str = "",
+    clock: Clock | None = None,
+    *,
+    task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED,
+) -> None:
+    """Record on nodes, pods and pools what the Reconciler does to them. An Event that cannot be written is dropped."""
+    recorder = _Recorder(reconciler, cluster, identity, clock or Clock())
+    with reconciler.subscribe(_BACKLOG) as events:
+        task_status.started()
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(recorder.write_for_ever)
+            await recorder.collect(events)
+
+
+class _Recorder:
+    def __init__(self, reconciler: Source, cluster: Cluster, identity: str, clock: Clock) -> None:
+        self._reconciler, self._cluster, self._identity, self._clock = reconciler, cluster, identity, clock
+        # A first survey holds thousands of nodes at once, and must not delay the record of what is being done.
+        self._actions: OrderedDict[Hashable, tuple[Notice, float]] = OrderedDict()
+        self._holds: OrderedDict[Hashable, tuple[Notice, float]] = OrderedDict()
+        self._written: OrderedDict[Notice, float] = OrderedDict()
+        self._arrived = anyio.Event()
+        self._containment = Containment("Events")
+
+    async def collect(self, events: AsyncIterable[Event]) -> None:
+        async for event in events:
+            for notice in notices_of(event):
+                backlog, key = (self._holds, event.node) if isinstance(event, NodeHeld) else (self._actions, notice)
+                backlog[key] = notice, self._clock.now()
+                if len(backlog) > _BACKLOG:
+                    backlog.popitem(last=False)
+                self._arrived.set()
+
+    async def write_for_ever(self) -> None:
+        while True:
+            await self._arrived.wait()
+            self._arrived = anyio.Event()
+            while self._actions or self._holds:
+                with self._containment.attempt():
+                    await self._write_batch()
+                await anyio.sleep(1)
+
+    async def _write_batch(self) -> None:
+        if not self._reconciler.statistics().leading:
+            self._actions.clear()
+            self._holds.clear()
+        now, writes = anyio.current_time(), 0
+        while self._written and next(iter(self._written.values())) <= now - _REPEAT_AFTER:
+            self._written.popitem(last=False)
+        while writes < _WRITES_A_SECOND and (backlog := self._actions or self._holds):
+            _, (notice, happened) = backlog.popitem(last=False)
+            if notice not in self._written:
+                await self._cluster.create(EVENT, self._manifest(notice, happened))
+                self._written[notice] = now
+                writes += 1
+
+    def _manifest(self, notice: Notice, happened: float) -> Manifest:
+        subject = {
+            "apiVersion": notice.kind.api_version,
+            "kind": notice.kind.name,
+            "name": notice.name,
+            "namespace": notice.namespace,
+            "uid": notice.uid,
+        }
+        return {
+            "apiVersion": EVENT.api_version,
+            "kind": EVENT.name,
+            "metadata": {
+                "name": f"{notice.name[:200].rstrip('.-')}.{uuid.uuid4().hex[:16]}",
+                "namespace": notice.namespace or "default",
+            },
+            "involvedObject": {key: value for key, value in subject.items() if value},
+            "reason": notice.reason,
+            "message": notice.message[:_MESSAGE_LIMIT],
+            "type": "Warning" if notice.warning else "Normal",
+            "source": {"component": "ebbtide"},
+            "reportingComponent": "ebbtide",
+            "reportingInstance": self._identity,
+            "firstTimestamp": format_time(happened),
+            "lastTimestamp": format_time(happened),
+            "count": 1,
+        }

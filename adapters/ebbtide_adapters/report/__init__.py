@@ -1,0 +1,1 @@
+"""A simulation as one self-contained HTML page."""
