@@ -114,9 +114,8 @@ def _cron_field(field: str, bounds: tuple[int, int]) -> str:
             span = f"{lowest}-{highest}" if bounds in (_DAY_OF_MONTH, _DAY_OF_WEEK) else "*"
             terms.append(f"{span}/{step}")
         elif match["step"]:
-            # Karpenter's week ends on Saturday, and cronsim reads a step after a single value as "from there on".
-            last = match["last"] or str(highest)
-            terms.append(match["first"] if match["first"] == last else f"{match['first']}-{last}/{step}")
+            # Spell out where `1/2` ends: Karpenter's week stops at Saturday, and cronsim's at a second Sunday.
+            terms.append(f"{match['first']}-{match['last'] or highest}/{step}")
         else:
             terms.append(term)
     return ",".join(terms)

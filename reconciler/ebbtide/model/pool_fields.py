@@ -80,7 +80,7 @@ class Section:
 
     def sections(self, name: str, read: Callable[["Section"], T], *, at_most: int = 100) -> tuple[T, ...]:
         """Read a list of mappings."""
-        items = self.get(name, sequence, [])
+        items: list[Any] = self.get(name, sequence, [])
         if len(items) > at_most:
             raise InputError(f"has {len(items)} entries, and at most {at_most} are allowed", field=name)
         results = []

@@ -42,10 +42,12 @@ def parse_pool(manifest: Manifest) -> NodePool:
         root = Section(manifest, "", ours=kind == POOL)
         root.require("spec", mapping)
         pool = root.section("spec", lambda spec: _read_spec(spec, NodePool(name, kind, paused=paused)))
+        return replace(pool, warnings=tuple(_warnings(pool, manifest["spec"])))
     except InputError as error:
         error.subject = subject
         raise
-    return replace(pool, warnings=tuple(_warnings(pool, manifest["spec"])))
+    except RecursionError:
+        raise InputError("is nested too deeply", subject=subject) from None
 
 
 def _kind(manifest: Manifest) -> Kind:
@@ -90,10 +92,11 @@ def _read_spec(spec: Section, pool: NodePool) -> NodePool:
 
 def _read_disruption(disruption: Section, pool: NodePool) -> NodePool:
     budgets = disruption.sections("budgets", parse_budget, at_most=_MAX_BUDGETS)
+    policy = disruption.get("consolidationPolicy", one_of(*Policy), Policy.WHEN_EMPTY_OR_UNDERUTILIZED.value)
     repair_after = disruption.get("repairAfter", duration_or_never, math.inf)
     return replace(
         pool,
-        policy=Policy(disruption.get("consolidationPolicy", one_of(*Policy), Policy.WHEN_EMPTY_OR_UNDERUTILIZED)),
+        policy=Policy(policy),
         consolidate_after=disruption.get("consolidateAfter", duration_or_never, 0.0),
         budgets=budgets if disruption.has("budgets") else (Budget(),),
         min_node_age=disruption.get("minNodeAge", duration, None),
@@ -118,7 +121,7 @@ def _node_selector(spec: Section) -> Selector | None:
 
 
 def _label_selector(selector: Section) -> Selector:
-    labels = selector.get("matchLabels", parse_label_map, {})
+    labels: dict[str, str] = selector.get("matchLabels", parse_label_map, {})
     return equalities(labels) + selector.sections("matchExpressions", parse_requirement)
 
 

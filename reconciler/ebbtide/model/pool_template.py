@@ -112,7 +112,7 @@ def _taint(taint: Section) -> Taint:
 def parse_requirement(requirement: Section) -> Requirement:
     key = requirement.require("key", _label_key)
     operator = requirement.require("operator", one_of(*OPERATORS))
-    values = requirement.get("values", lambda items: tuple(map(_label_value, sequence(items))), ())
+    values: tuple[str, ...] = requirement.get("values", lambda items: tuple(map(_label_value, sequence(items))), ())
     min_values = requirement.get("minValues", whole_number(1, 50), 0)
     if operator == "In" and not values:
         raise InputError("In needs at least one value", field="values")

@@ -1,0 +1,200 @@
+"""The catalog: a CSV file with one offering a row."""
+
+import csv
+import re
+from collections.abc import Callable, Iterable
+from typing import TextIO, TypeVar
+
+from ebbtide.model import keys
+from ebbtide.model.errors import InputError
+from ebbtide.model.offering import ON_DEMAND, RESERVED, SPOT, Offering
+from ebbtide.model.units import format_quantity, parse_quantity
+from ebbtide_adapters.files.catalog_table import COLUMNS, RESOURCE_PREFIX, Row, Table, read_table
+from ebbtide_adapters.files.sources import MIB, blaming, decode, read_bytes
+from ebbtide_adapters.files.spreadsheet_numbers import NumberStyle
+
+T = TypeVar("T")
+
+MAX_CATALOG_BYTES = 64 * MIB
+
+_RESOURCE_COLUMNS = {"cpu": "cpu", "memory": "memory", "pods": "pods", "gpus": keys.GPU}
+_CAPACITY_TYPES = {"ondemand": ON_DEMAND, "spot": SPOT, "reserved": RESERVED}
+_ARCHITECTURES = {"x86_64": "amd64", "x86-64": "amd64", "x64": "amd64", "aarch64": "arm64"}
+_LABEL_VALUE = re.compile(r"[A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?", re.ASCII)
+# U+FFFD is what is left of a currency sign in a file that is not Unicode.
+_CURRENCY = r"US\$|[$€£¥₹\ufffd]|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD"
+_PRICE = re.compile(
+    rf"(?P<before>{_CURRENCY})?\s*\+?(?P<amount>(\d{{1,12}}\.?\d*|\.\d+)([eE][-+]?\d\d?)?)\s*(?P<after>{_CURRENCY})?"
+)
+_CURRENCY_CODES = {"$": "USD", "US$": "USD", "€": "EUR", "£": "GBP", "₹": "INR"}
+_NO_VALUE = ("", "-", "n/a")
+_LEAST_BYTES = 64 * MIB
+_MOST_PLAUSIBLE_CORES = 512
+
+
+def read_catalog(path: str) -> list[Offering]:
+    """Read a file, or `-`. Raises InputError, naming the line and the column."""
+    with blaming(str(path)):
+        table = read_table(decode(read_bytes(path, MAX_CATALOG_BYTES)))
+        reader = _RowReader(table)
+        first: dict[tuple[str, ...], tuple[int, Offering]] = {}
+        for row in table.rows:
+            offering = reader.offering(row)
+            line, earlier = first.setdefault(offering.key, (row.line, offering))
+            if earlier != offering:
+                name = " ".join(filter(None, offering.key))
+                raise InputError(f"{name} is also on line {line}, with other values", subject=f"line {row.line}")
+    return [offering for _, offering in first.values()]
+
+
+def write_catalog(offerings: Iterable[Offering], stream: TextIO) -> None:
+    """Write what `read_catalog` reads. The format has no place for taints, groups or availability."""
+    offerings = list(offerings)
+    resources = sorted({name for item in offerings for name in item.allocatable} - set(_RESOURCE_COLUMNS.values()))
+    labels = sorted({key for item in offerings for key in item.labels if "/" in key} - {keys.ARCH})
+    columns = [*COLUMNS, *(RESOURCE_PREFIX + name for name in resources), *labels]
+    writer = csv.DictWriter(stream, columns, extrasaction="ignore", lineterminator="\n")
+    writer.writeheader()
+    for offering in offerings:
+        amounts = {name: format_quantity(name, amount) for name, amount in offering.allocatable.items()}
+        writer.writerow(
+            {
+                **offering.labels,
+                **{RESOURCE_PREFIX + name: amount for name, amount in amounts.items()},
+                **{column: amounts.get(name, "0") for column, name in _RESOURCE_COLUMNS.items()},
+                "instance_type": offering.instance_type,
+                "arch": offering.labels.get(keys.ARCH),
+                "zone": offering.zone,
+                "capacity_type": offering.capacity_type,
+                "price": offering.price,
+            }
+        )
+
+
+def _resource_of(column: str) -> str | None:
+    return column.removeprefix(RESOURCE_PREFIX) if column.startswith(RESOURCE_PREFIX) else _RESOURCE_COLUMNS.get(column)
+
+
+def _cell(row: Row, column: str, read: Callable[[str], T]) -> T:
+    try:
+        return read(row.cells.get(column, ""))
+    except InputError as error:
+        error.subject, error.field = f"line {row.line}", f"column {column}"
+        raise
+
+
+class _RowReader:
+    """Holds what the rows of one file share: the style of numbers, the unit of memory and the currency."""
+
+    def __init__(self, table: Table) -> None:
+        self._numbers = NumberStyle(
+            cell
+            for row in table.rows
+            for column, cell in row.cells.items()
+            if column == "price" or _resource_of(column)
+        )
+        self._memory_unit = table.memory_unit
+        self._currency = ""
+
+    def offering(self, row: Row) -> Offering:
+        return Offering(
+            instance_type=_cell(row, "instance_type", lambda cell: _label_value(_filled(cell))),
+            zone=_cell(row, "zone", _label_value),
+            capacity_type=_cell(row, "capacity_type", _capacity_type),
+            price=_cell(row, "price", self._price),
+            allocatable=self._allocatable(row),
+            labels=_labels(row),
+        )
+
+    def _allocatable(self, row: Row) -> dict[str, int]:
+        memory = _cell(row, "memory", self._memory)
+        cpu = _cell(row, "cpu", lambda cell: self._cpu(cell, memory))
+        amounts = {"cpu": cpu, "memory": memory, "pods": _cell(row, "pods", lambda cell: self._count(_filled(cell)))}
+        for column, cell in row.cells.items():
+            name = _resource_of(column)
+            if name and name not in amounts and cell.lower() not in _NO_VALUE:
+                read = self._count if name == keys.GPU else self._amount
+                if amount := _cell(row, column, read):
+                    amounts[name] = amount
+        return amounts
+
+    def _quantity(self, cell: str) -> str:
+        """In Kubernetes' spelling: `15,5 GiB` becomes `15.5Gi`."""
+        quantity = re.sub(r"\s+(?=[A-Za-z]+$)", "", self._numbers.plain(_filled(cell)))
+        if unit := re.search(r"(?<=\d)([KMGT])B$", quantity, re.IGNORECASE):
+            letter = unit[1].upper()
+            raise InputError(f"{cell[:60]!r} is ambiguous; write {letter}i for powers of 1024, or give bytes")
+        return re.sub(r"([kmgtp])ib?$", lambda unit: f"{unit[1].upper()}i", quantity, flags=re.IGNORECASE)
+
+    def _amount(self, cell: str) -> int:
+        return parse_quantity("", self._quantity(cell))
+
+    def _count(self, cell: str) -> int:
+        thousandths = parse_quantity("cpu", self._quantity(cell))
+        if thousandths % 1000:
+            raise InputError(f"{cell[:60]!r} is not a whole number")
+        return thousandths // 1000
+
+    def _memory(self, cell: str) -> int:
+        quantity = self._quantity(cell)
+        bare = quantity[-1].isdigit()
+        amount = parse_quantity("memory", quantity + self._memory_unit if bare else quantity)
+        if bare and not self._memory_unit and amount < _LEAST_BYTES:
+            raise InputError(f"{cell!r} would be {amount} bytes; did you mean {quantity}Gi or {quantity}Mi?")
+        if amount < MIB:
+            raise InputError(f"{cell!r} is less than 1Mi; the units are Mi and Gi")
+        return amount
+
+    def _cpu(self, cell: str, memory: int) -> int:
+        quantity = self._quantity(cell)
+        thousandths = parse_quantity("cpu", quantity)
+        cores = thousandths // 1000
+        if cores > _MOST_PLAUSIBLE_CORES and memory < cores * _LEAST_BYTES:
+            raise InputError(f"{cell!r} would be {cores} cores; did you mean {quantity.rstrip('M')}m?")
+        return thousandths
+
+    def _price(self, cell: str) -> float | None:
+        if cell.lower() in _NO_VALUE:
+            return None
+        match = _PRICE.fullmatch(self._numbers.plain(cell))
+        if not match:
+            raise InputError(f"{cell[:60]!r} is not a price of 0 or more, such as 0.096; leave it empty if unknown")
+        if sign := match["before"] or match["after"]:
+            currency = _CURRENCY_CODES.get(sign, sign)
+            if self._currency not in ("", currency):
+                raise InputError(f"{cell!r} is in {currency}, but earlier prices are in {self._currency}")
+            self._currency = currency
+        return float(match["amount"])
+
+
+def _labels(row: Row) -> dict[str, str]:
+    labels = {
+        column: _cell(row, column, _label_value)
+        for column, cell in row.cells.items()
+        if cell and "/" in column and not _resource_of(column)
+    }
+    if arch := _cell(row, "arch", _label_value).lower():
+        labels[keys.ARCH] = _ARCHITECTURES.get(arch, arch)
+    return labels
+
+
+def _filled(cell: str) -> str:
+    if not cell:
+        raise InputError("is empty")
+    return cell
+
+
+def _label_value(cell: str) -> str:
+    if cell and not _LABEL_VALUE.fullmatch(cell):
+        raise InputError(
+            f"{cell[:70]!r} is not a label value: at most 63 letters and digits, with '-', '_' or '.' between them"
+        )
+    # Spreadsheets take `true` for a boolean and save it in capitals.
+    return cell.lower() if cell in ("TRUE", "FALSE") else cell
+
+
+def _capacity_type(cell: str) -> str:
+    capacity_type = _CAPACITY_TYPES.get(re.sub(r"[-_\s]", "", _filled(cell).lower()))
+    if capacity_type is None:
+        raise InputError(f"{cell[:60]!r} is not one of {', '.join(_CAPACITY_TYPES.values())}")
+    return capacity_type
