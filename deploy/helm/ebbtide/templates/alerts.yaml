@@ -1,0 +1,58 @@
+{{- if .Values.monitoring.alerts }}
+{{- $ours := printf "namespace=%q" .Release.Namespace }}
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  {{- include "ebbtide.metadata" . | nindent 2 }}
+    {{- with .Values.monitoring.labels }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
+spec:
+  groups:
+    - name: ebbtide
+      rules:
+        - alert: EbbtideNotLeading
+          expr: absent(ebbtide_leading{ {{- $ours -}} } == 1)
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: No replica is leading, so no drain is started, finished or undone.
+        - alert: EbbtideTaskDead
+          expr: ebbtide_dead_tasks{ {{- $ours -}} } > 0
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: A task has ended or keeps failing. /healthz names it.
+        - alert: EbbtideStale
+          expr: ebbtide_stale_sources{ {{- $ours -}} } > 0
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: A watch or a provider listing is not current, which stops disruption. /readyz names it.
+        - alert: EbbtideRollingBack
+          expr: sum(increase(ebbtide_commands_total{ {{- $ours -}}, outcome="rolled-back"}[1h])) > 3
+          labels: {severity: warning}
+          annotations:
+            summary: More than three commands were undone within an hour. The nodes' Events say why.
+        - alert: EbbtidePoolProblem
+          expr: max by (pool) (ebbtide_pool_problems{ {{- $ours -}} }) > 0
+          for: 30m
+          labels: {severity: info}
+          annotations:
+            summary: {{ `NodePool {{ $labels.pool }} has an error or a warning. Its status has the text.` | quote }}
+        - alert: EbbtideDriftStuck
+          expr: >-
+            max by (pool) (min_over_time(ebbtide_pool_drifted_nodes{ {{- $ours -}} }[1h])) > 0
+            and max by (pool) (changes(ebbtide_pool_drifted_nodes{ {{- $ours -}} }[1h])) == 0
+          for: 24h
+          labels: {severity: info}
+          annotations:
+            summary: {{ `The drifted nodes of {{ $labels.pool }} have stayed for a day. ebbtide explain says why.` | quote }}
+        - alert: EbbtideLoopLagging
+          expr: >-
+            histogram_quantile(0.99, sum by (pod, le) (rate(ebbtide_loop_lag_seconds_bucket{ {{- $ours -}} }[10m]))) > 0.5
+          for: 15m
+          labels: {severity: warning}
+          annotations:
+            summary: The event loop is running late. The pod is probably short of CPU.
+{{- end }}

@@ -1,0 +1,99 @@
+{{- $acts := not .Values.dryRun -}}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "ebbtide.metadata" . | nindent 2 }}
+  {{- with .Values.serviceAccount.annotations }}
+  annotations: {{- toYaml . | nindent 4 }}
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  {{- include "ebbtide.clusterMetadata" . | nindent 2 }}
+rules:
+  - apiGroups: [""]
+    resources: [nodes, pods]
+    verbs: [get, list, watch]
+  - apiGroups: [""]
+    resources: [namespaces, persistentvolumes, persistentvolumeclaims]
+    verbs: [list, watch]
+  - apiGroups: [apps]
+    resources: [daemonsets, deployments, replicasets, statefulsets]
+    verbs: [list, watch]
+  - apiGroups: [policy]
+    resources: [poddisruptionbudgets]
+    verbs: [list, watch]
+  - apiGroups: [storage.k8s.io]
+    resources: [csidrivers, csinodes, csistoragecapacities, storageclasses, volumeattachments]
+    verbs: [list, watch]
+  - apiGroups: [ebbtide.dev]
+    resources: [nodepools]
+    verbs: [list, watch]
+  - apiGroups: [karpenter.sh]
+    resources: [nodepools, nodeclaims]
+    verbs: [list, watch]
+  {{- if $acts }}
+  - apiGroups: [""]
+    resources: [nodes, pods]
+    verbs: [patch, delete]
+  - apiGroups: [""]
+    resources: [pods/eviction]
+    verbs: [create]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create, patch]
+  - apiGroups: [ebbtide.dev]
+    resources: [nodepools/status]
+    verbs: [patch]
+  {{- end }}
+  {{- if and $acts (eq .Values.provider.name "fake") }}
+  # The fake provider registers its nodes and plays their kubelets.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [create]
+  - apiGroups: [""]
+    resources: [nodes/status, pods/status]
+    verbs: [patch]
+  {{- end }}
+  {{- with .Values.extraRules }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- include "ebbtide.metadata" . | nindent 2 }}
+rules:
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [ebbtide-control]
+    verbs: [get, list, watch{{ if $acts }}, patch{{ end }}]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [ebbtide]
+    verbs: [get{{ if $acts }}, patch{{ end }}]
+  {{- if $acts }}
+  # RBAC cannot limit create to a name.
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [create]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
+  {{- end }}
+{{- range $role, $metadata := dict "ClusterRole" "ebbtide.clusterMetadata" "Role" "ebbtide.metadata" }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $role }}Binding
+metadata:
+  {{- include $metadata $ | nindent 2 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: {{ $role }}
+  name: {{ include "ebbtide.name" $ }}
+subjects:
+  - kind: ServiceAccount
+    name: {{ include "ebbtide.name" $ }}
+    namespace: {{ $.Release.Namespace | quote }}
+{{- end }}

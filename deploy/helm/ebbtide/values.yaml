@@ -1,0 +1,58 @@
+# Report what would be done, with read permission only. Set it to false to let Ebbtide act.
+dryRun: true
+
+provider:
+  # aws, clusterapi, fake or one of your own. The fake one owns only nodes whose provider ID starts with fake://.
+  name: fake
+  # Each entry becomes --provider-option KEY=VALUE.
+  options: {}
+
+# The catalog's CSV text: --set-file catalog=catalog.csv
+catalog: ""
+
+# Settings by the names of their flags, such as `multi-node-timeout: 30s`.
+settings: {}
+
+image:
+  repository: ebbtide
+  # The chart's appVersion if empty.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+replicas: 2
+port: 8080
+
+resources:
+  requests:
+    cpu: 500m
+    memory: 1Gi
+  limits:
+    memory: 2Gi
+
+# An existing PriorityClass. If empty, the chart creates one just below the system classes.
+priorityClassName: ""
+
+serviceAccount:
+  # For cloud credentials, such as eks.amazonaws.com/role-arn.
+  annotations: {}
+
+# Further ClusterRole rules, for a provider of your own. They are granted in a dry run too.
+extraRules: []
+
+env: []
+volumes: []
+volumeMounts: []
+podAnnotations: {}
+nodeSelector:
+  kubernetes.io/os: linux
+tolerations:
+  - key: CriticalAddonsOnly
+    operator: Exists
+
+# Both need the Prometheus Operator's CRDs.
+monitoring:
+  serviceMonitor: false
+  alerts: false
+  # The labels by which your Prometheus selects monitors and rules.
+  labels: {}
