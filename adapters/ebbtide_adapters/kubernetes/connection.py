@@ -64,7 +64,7 @@ async def _load_kubeconfig(configuration: Configuration, paths: str, context: st
         loader = await load_kube_config(paths, context, configuration, persist_config=False)
     if login.cancelled_caught:
         raise ConfigException(f"the credential plugin did not answer within {_LOGIN_SECONDS}s")
-    if not configuration.host.startswith(("https://", "http://")):
+    if not str(configuration.host).startswith(("https://", "http://")):
         raise ConfigException("the cluster's server must be an https:// or http:// address")
     configuration.refresh_api_key_hook = _TokenRenewal(loader, timing).renew_if_due
 
