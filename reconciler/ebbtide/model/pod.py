@@ -1,0 +1,151 @@
+"""A pod, reduced to what scheduling and eviction need."""
+
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import NamedTuple
+
+from ebbtide.model.selectors import Labels, NodeTerm, Selector, Toleration
+from ebbtide.model.storage import ClaimSpec
+from ebbtide.model.units import Resources
+
+
+class Role(Enum):
+    WORKLOAD = "workload"
+    DAEMON = "daemon"
+    MIRROR = "mirror"
+
+
+class NodeRules(NamedTuple):
+    """What a pod asks of a node's labels and taints. Pods with equal rules share one mask of nodes."""
+
+    selector: Selector = ()
+    terms: tuple[NodeTerm, ...] | None = None
+    tolerations: tuple[Toleration, ...] = ()
+
+
+class PodTerm(NamedTuple):
+    """One term of inter-pod affinity or anti-affinity."""
+
+    topology_key: str
+    selector: Selector | None
+    namespaces: tuple[str, ...]
+    namespace_selector: Selector | None = None
+
+
+class Spread(NamedTuple):
+    topology_key: str
+    selector: Selector | None
+    max_skew: int = 1
+    min_domains: int = 1
+    honor_affinity: bool = True
+    honor_taints: bool = False
+
+
+class HostPort(NamedTuple):
+    protocol: str
+    port: int
+    ip: str
+
+
+class InlineDisk(NamedTuple):
+    source: str
+    identity: str
+    shareable: bool
+
+
+@dataclass(frozen=True, slots=True, eq=False, weakref_slot=True)
+class Shape:
+    """All that the scheduler looks at. Replicas share one Shape, which is compared by identity."""
+
+    namespace: str
+    labels: Labels
+    requests: Resources
+    """Only non-zero amounts, and `pods`: 1."""
+    scored: tuple[int, int]
+    """CPU and memory as the scheduler scores them, with its defaults for containers that request nothing."""
+    rules: NodeRules = field(default_factory=NodeRules)
+    ports: tuple[HostPort, ...] = ()
+    affinity: tuple[PodTerm, ...] = ()
+    anti_affinity: tuple[PodTerm, ...] = ()
+    spreads: tuple[Spread, ...] = ()
+    soft_spreads: tuple[Spread, ...] = ()
+    """With the scheduler's built-in ones, where they apply."""
+    preferred_nodes: tuple[tuple[int, NodeTerm], ...] = ()
+    preferred_pods: tuple[tuple[int, PodTerm], ...] = ()
+    """Anti-affinity has a negative weight."""
+    claims: tuple[str, ...] = ()
+    """`namespace/name` of PersistentVolumeClaims, those of ephemeral volumes included."""
+    ephemeral: tuple[tuple[str, ClaimSpec], ...] = ()
+    disks: tuple[InlineDisk, ...] = ()
+    local_volumes: tuple[str, ...] = ()
+    unmodelled: str = ""
+
+    @property
+    def sociable(self) -> bool:
+        """Whether where it fits depends on where other pods are, beyond the room that they take."""
+        return bool(self.spreads or self.affinity or self.anti_affinity)
+
+
+class Owner(NamedTuple):
+    namespace: str
+    kind: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.namespace}/{self.name}"
+
+
+class Wishes(NamedTuple):
+    """A pod's annotations, as far as they concern disruption. Fields named `*_key` hold the annotation's key."""
+
+    protected_key: str = ""
+    protected_for: float | None = None
+    """Seconds from the pod's start, or None for as long as it runs."""
+    unsafe_key: str = ""
+    """`safe-to-evict` is `false` or `on-completion`."""
+    safe: bool = False
+    safe_volumes: tuple[str, ...] = ()
+    evict_daemon: bool | None = None
+    surge: bool | None = None
+    handover: str = ""
+    deletion_cost: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Pod:
+    key: str
+    """`namespace/name`."""
+    uid: str
+    shape: Shape
+    node: str | None = None
+    role: Role = Role.WORKLOAD
+    owner: Owner | None = None
+    phase: str = "Pending"
+    ready: bool = False
+    terminal: bool = False
+    deleted_at: float | None = None
+    """When its grace period ends."""
+    created: float = 0.0
+    bound_at: float = 0.0
+    started: float | None = None
+    priority: int = 0
+    grace: int = 30
+    unschedulable: bool = False
+    gated: bool = False
+    nominated: str = ""
+    wishes: Wishes = field(default_factory=Wishes)
+
+    @property
+    def name(self) -> str:
+        return self.key.partition("/")[2]
+
+    @property
+    def active(self) -> bool:
+        return not self.terminal and self.deleted_at is None
+
+    @property
+    def needs_a_place(self) -> bool:
+        """Whether it needs room elsewhere when its node goes. A StatefulSet's successor comes after the pod stops."""
+        if self.role is not Role.WORKLOAD or self.terminal:
+            return False
+        return self.deleted_at is None or (self.owner is not None and self.owner.kind == "StatefulSet")

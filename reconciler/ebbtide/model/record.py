@@ -1,0 +1,151 @@
+"""What we write on Nodes and Pods, so that another process can carry on. docs/operations.md gives the format."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+import orjson
+
+from ebbtide.model import keys
+from ebbtide.model.budget import Reason
+from ebbtide.model.errors import InputError, reading
+from ebbtide.model.offering import Offering
+from ebbtide.model.outcome import Replacement
+from ebbtide.model.pod import Owner
+from ebbtide.model.units import format_time, optional_time, parse_time
+
+VERSION = 1
+
+
+class Phase(StrEnum):
+    LAUNCHING = "launching"
+    DRAINING = "draining"
+    TERMINATING = "terminating"
+    ROLLING_BACK = "rolling-back"
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """A command, as one of its nodes carries it."""
+
+    id: str
+    method: str
+    reason: Reason
+    nodes: tuple[str, ...]
+    replacements: tuple[Replacement, ...]
+    phase: Phase
+    started: float
+    phase_since: float
+    drain_since: float | None = None
+    progress: float | None = None
+    """A recent eviction, from which the drain's time limit runs."""
+    saving: float = 0.0
+
+    def encode(self) -> str:
+        return _encode(
+            id=self.id,
+            method=self.method,
+            reason=self.reason,
+            nodes=self.nodes,
+            replacements=[_replacement_fields(replacement) for replacement in self.replacements],
+            phase=self.phase,
+            started=format_time(self.started),
+            phaseSince=format_time(self.phase_since),
+            drainSince=None if self.drain_since is None else format_time(self.drain_since),
+            progress=None if self.progress is None else format_time(self.progress),
+            saving=self.saving,
+        )
+
+
+def _encode(**fields: object) -> str:
+    return orjson.dumps({"version": VERSION, **fields}).decode()
+
+
+def _decode(text: str) -> dict[str, Any]:
+    fields: dict[str, Any] = orjson.loads(text)
+    if fields["version"] != VERSION:
+        raise InputError(f"has format version {fields['version']}, and this release reads {VERSION}")
+    return fields
+
+
+def _replacement_fields(replacement: Replacement) -> dict[str, object]:
+    offering = replacement.offering
+    return {
+        "token": replacement.name,
+        "pool": replacement.pool,
+        "instanceType": offering.instance_type,
+        "zone": offering.zone,
+        "capacityType": offering.capacity_type,
+        "group": offering.group,
+        "price": offering.price,
+        "allocatable": dict(offering.allocatable),
+        "labels": dict(replacement.labels),
+    }
+
+
+def _replacement(fields: dict[str, Any]) -> Replacement:
+    sold = (str(fields[name]) for name in ("instanceType", "zone", "capacityType"))
+    allocatable = {name: int(amount) for name, amount in fields["allocatable"].items()}
+    offering = Offering(next(sold), next(sold), next(sold), fields["price"], allocatable, group=str(fields["group"]))
+    return Replacement(str(fields["token"]), str(fields["pool"]), offering, dict(fields["labels"]))
+
+
+def read_record(annotations: Mapping[str, str]) -> Record | None:
+    if keys.COMMAND not in annotations:
+        return None
+    with reading(f"metadata.annotations[{keys.COMMAND}]"):
+        fields = _decode(annotations[keys.COMMAND])
+        return Record(
+            id=str(fields["id"]),
+            method=str(fields["method"]),
+            reason=Reason(fields["reason"]),
+            nodes=tuple(map(str, fields["nodes"])),
+            replacements=tuple(map(_replacement, fields["replacements"])),
+            phase=Phase(fields["phase"]),
+            started=parse_time(fields["started"]),
+            phase_since=parse_time(fields["phaseSince"]),
+            drain_since=optional_time(fields.get("drainSince")),
+            progress=optional_time(fields.get("progress")),
+            saving=float(fields.get("saving", 0)),
+        )
+
+
+class Launched(NamedTuple):
+    token: str
+    template_hash: str
+
+    def encode(self) -> str:
+        return _encode(token=self.token, templateHash=self.template_hash)
+
+
+def read_launched(annotations: Mapping[str, str]) -> Launched | None:
+    """None also where it cannot be read: the node then neither drifts by template nor expires by default."""
+    if keys.LAUNCHED in annotations:
+        with suppress(InputError), reading(keys.LAUNCHED):
+            fields = _decode(annotations[keys.LAUNCHED])
+            return Launched(str(fields["token"]), str(fields["templateHash"]))
+    return None
+
+
+class Handover(NamedTuple):
+    """A pod that we detached from its ReplicaSet, so that a successor starts while it still serves."""
+
+    replica_set: str
+    template_hash: str
+    since: float
+
+    def owner(self, namespace: str) -> Owner:
+        return Owner(namespace, "ReplicaSet", self.replica_set)
+
+    def encode(self) -> str:
+        return _encode(replicaSet=self.replica_set, templateHash=self.template_hash, since=format_time(self.since))
+
+
+def read_handover(text: str) -> Handover | None:
+    if text:
+        with suppress(InputError), reading(keys.HANDOVER):
+            fields = _decode(text)
+            return Handover(str(fields["replicaSet"]), str(fields["templateHash"]), parse_time(fields["since"]))
+    return None

@@ -1,0 +1,168 @@
+"""Volumes, claims and the limits on them."""
+
+from typing import NamedTuple
+
+from ebbtide.model.errors import reading
+from ebbtide.model.kinds import Manifest
+from ebbtide.model.selectors import (
+    Labels,
+    NodeTerm,
+    Requirement,
+    Selector,
+    parse_labels,
+    parse_node_terms,
+    parse_selector,
+)
+from ebbtide.model.units import parse_quantity
+
+MIGRATED = {
+    "awsElasticBlockStore": ("ebs.csi.aws.com", "volumeID"),
+    "gcePersistentDisk": ("pd.csi.storage.gke.io", "pdName"),
+    "azureDisk": ("disk.csi.azure.com", "diskURI"),
+    "cinder": ("cinder.csi.openstack.org", "volumeID"),
+}
+"""In-tree volume sources, with the CSI driver that serves them and the field that names the disk."""
+_MIGRATED_PROVISIONERS = {
+    "kubernetes.io/aws-ebs": "ebs.csi.aws.com",
+    "kubernetes.io/gce-pd": "pd.csi.storage.gke.io",
+    "kubernetes.io/azure-disk": "disk.csi.azure.com",
+    "kubernetes.io/cinder": "cinder.csi.openstack.org",
+}
+_CLASS_ANNOTATION = "volume.beta.kubernetes.io/storage-class"
+
+
+class ClaimSpec(NamedTuple):
+    storage_class: str | None
+    size: int
+    modes: tuple[str, ...]
+    block: bool = False
+    selector: Selector = ()
+
+
+class VolumeClaim(NamedTuple):
+    spec: ClaimSpec
+    volume: str = ""
+    defect: str = ""
+    """Why no pod can use it."""
+    selected_node: str = ""
+    owner_uid: str = ""
+
+
+class Volume(NamedTuple):
+    name: str
+    labels: Labels
+    terms: tuple[NodeTerm, ...] | None
+    driver: str
+    handle: str
+    spec: ClaimSpec
+    claimed_by: str
+    available: bool
+
+
+class StorageClass(NamedTuple):
+    provisioner: str
+    """Empty if it provisions nothing."""
+    waits_for_pod: bool
+    topologies: tuple[NodeTerm, ...] | None
+
+
+class StorageCapacity(NamedTuple):
+    storage_class: str
+    topology: Selector | None
+    largest: int
+
+
+class Attachment(NamedTuple):
+    node: str
+    volume: str
+
+
+def read_claim_spec(spec: Manifest, annotations: Manifest | None = None) -> ClaimSpec:
+    size = (spec.get("capacity") or (spec.get("resources") or {}).get("requests") or {}).get("storage", 0)
+    return ClaimSpec(
+        storage_class=(annotations or {}).get(_CLASS_ANNOTATION, spec.get("storageClassName")),
+        size=parse_quantity("storage", size),
+        modes=tuple(spec.get("accessModes") or ()),
+        block=spec.get("volumeMode") == "Block",
+        selector=parse_selector(spec.get("selector")) or (),
+    )
+
+
+def read_volume_claim(manifest: Manifest) -> VolumeClaim:
+    meta, phase = manifest["metadata"], (manifest.get("status") or {}).get("phase")
+    annotations, spec = meta.get("annotations") or {}, manifest["spec"]
+    with reading("spec"):
+        volume = spec.get("volumeName") or ""
+        defect = (
+            "is being deleted" if meta.get("deletionTimestamp") else "has lost its volume" if phase == "Lost" else ""
+        )
+        if volume and phase == "Pending" and "pv.kubernetes.io/bind-completed" not in annotations:
+            defect = defect or "is not bound yet"
+        return VolumeClaim(
+            spec=read_claim_spec(spec, annotations),
+            volume=volume,
+            defect=defect,
+            selected_node=annotations.get("volume.kubernetes.io/selected-node", ""),
+            owner_uid=next((o.get("uid", "") for o in meta.get("ownerReferences") or () if o.get("controller")), ""),
+        )
+
+
+def read_volume(manifest: Manifest) -> Volume:
+    meta, spec = manifest["metadata"], manifest["spec"]
+    with reading("spec"):
+        driver = handle = ""
+        if csi := spec.get("csi"):
+            driver, handle = csi["driver"], csi.get("volumeHandle") or meta["name"]
+        for source, (name, field) in MIGRATED.items():
+            if source in spec:
+                driver, handle = name, spec[source].get(field) or meta["name"]
+        claim = spec.get("claimRef")
+        phase = (manifest.get("status") or {}).get("phase", "Available")
+        return Volume(
+            name=meta["name"],
+            labels=parse_labels(meta.get("labels")),
+            terms=parse_node_terms((spec.get("nodeAffinity") or {}).get("required")),
+            driver=driver,
+            handle=handle,
+            spec=read_claim_spec(spec, meta.get("annotations")),
+            claimed_by=f"{claim.get('namespace')}/{claim.get('name')}" if claim else "",
+            available=phase == "Available" and not meta.get("deletionTimestamp"),
+        )
+
+
+def read_storage_class(manifest: Manifest) -> StorageClass:
+    with reading("allowedTopologies"):
+        topologies = tuple(
+            NodeTerm(tuple(Requirement(e["key"], "In", tuple(e["values"])) for e in term["matchLabelExpressions"]))
+            for term in manifest.get("allowedTopologies") or ()
+        )
+    provisioner = manifest.get("provisioner") or ""
+    return StorageClass(
+        "" if provisioner == "kubernetes.io/no-provisioner" else _MIGRATED_PROVISIONERS.get(provisioner, provisioner),
+        manifest.get("volumeBindingMode") == "WaitForFirstConsumer",
+        topologies or None,
+    )
+
+
+def read_storage_capacity(manifest: Manifest) -> StorageCapacity:
+    largest = parse_quantity("storage", manifest.get("maximumVolumeSize") or manifest.get("capacity") or 0)
+    return StorageCapacity(manifest["storageClassName"], parse_selector(manifest.get("nodeTopology")), largest)
+
+
+def read_tracks_capacity(csi_driver: Manifest) -> bool:
+    return bool((csi_driver.get("spec") or {}).get("storageCapacity"))
+
+
+def read_attach_limits(csi_node: Manifest) -> dict[str, int]:
+    with reading("spec.drivers"):
+        return {
+            driver["name"]: int(count)
+            for driver in (csi_node.get("spec") or {}).get("drivers") or ()
+            if (count := (driver.get("allocatable") or {}).get("count")) is not None
+        }
+
+
+def read_attachment(manifest: Manifest) -> Attachment:
+    with reading("spec"):
+        spec = manifest["spec"]
+        return Attachment(spec["nodeName"], (spec.get("source") or {}).get("persistentVolumeName") or "")

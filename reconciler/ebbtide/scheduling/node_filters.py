@@ -1,0 +1,67 @@
+"""The filters that depend on the node alone: cordon, taints and node affinity."""
+
+from ebbtide.model import keys
+from ebbtide.model.node import DISRUPTED_TAINT, Node
+from ebbtide.model.outcome import Rejection
+from ebbtide.model.pod import NodeRules
+from ebbtide.model.selectors import Taint, Toleration, tolerates
+from ebbtide.state.node_table import Mask, NodeTable
+
+_CORDON = Taint(keys.UNSCHEDULABLE, "NoSchedule")
+
+
+def _repels(taint: Taint, tolerations: tuple[Toleration, ...]) -> bool:
+    return taint.effect != "PreferNoSchedule" and not tolerates(tolerations, taint)
+
+
+def named_nodes(rules: NodeRules) -> list[str] | None:
+    """The PreFilter result: the only nodes that can match, or None for all. An empty list means none."""
+    if not rules.terms:
+        return None
+    names: set[str] = set()
+    for term in rules.terms:
+        listed = [set(values) for key, operator, values, _ in term.names if (key, operator) == ("metadata.name", "In")]
+        if not listed:
+            return None
+        names |= set.intersection(*listed)
+    return sorted(names)
+
+
+def node_rejection(rules: NodeRules, node: Node, *, leaving: bool = False) -> Rejection | None:
+    if node.cordoned and not tolerates(rules.tolerations, _CORDON):
+        return Rejection("NodeUnschedulable", "the node is cordoned")
+    for taint in (*node.taints, DISRUPTED_TAINT) if leaving else node.taints:
+        if _repels(taint, rules.tolerations):
+            return Rejection("TaintToleration", f"the taint {taint} is not tolerated")
+    for requirement in rules.selector:
+        if not requirement.accepts(node.labels.get(requirement.key)):
+            return Rejection("NodeAffinity", f"its nodeSelector needs {requirement.key}={requirement.values[0]}")
+    if rules.terms is not None and not any(term.matches(node.name, node.labels) for term in rules.terms):
+        return Rejection("NodeAffinity", f"its node affinity needs {' or '.join(map(str, rules.terms)) or 'a term'}")
+    return None
+
+
+def affinity_mask(table: NodeTable, rules: NodeRules) -> Mask:
+    def compute() -> Mask:
+        mask = table.matching(rules.selector)
+        return mask if rules.terms is None else mask & table.matching_any(rules.terms)
+
+    return table.memo(("affinity", rules.selector, rules.terms), compute)
+
+
+def tolerated_mask(table: NodeTable, tolerations: tuple[Toleration, ...]) -> Mask:
+    return table.memo(("tolerated", tolerations), lambda: table.count_taints(lambda t: _repels(t, tolerations)) == 0)
+
+
+def node_mask(table: NodeTable, rules: NodeRules) -> Mask:
+    """The rows for which `node_rejection` has nothing to say."""
+
+    def compute() -> Mask:
+        mask = affinity_mask(table, rules) & tolerated_mask(table, rules.tolerations)
+        return mask if tolerates(rules.tolerations, _CORDON) else mask & ~table.cordoned()
+
+    return table.memo(rules, compute)
+
+
+def ignores_our_taint(rules: NodeRules) -> bool:
+    return bool(rules.tolerations) and tolerates(rules.tolerations, DISRUPTED_TAINT)

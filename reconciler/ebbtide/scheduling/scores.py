@@ -1,0 +1,110 @@
+"""Which of the nodes that fit kube-scheduler's default profile would choose."""
+
+import math
+from random import Random
+
+import numpy as np
+
+from ebbtide.model import keys
+from ebbtide.model.pod import Shape
+from ebbtide.model.selectors import tolerates
+from ebbtide.scheduling.topology import selected_by, spread_members
+from ebbtide.state.layout import Layout
+from ebbtide.state.node_table import Amounts, Rows
+
+# Plugin weights times the 100 points that each plugin can give.
+_TAINTS, _NODE_AFFINITY, _SPREAD, _POD_AFFINITY = 300, 200, 200, 200
+
+
+def likeliest(layout: Layout, shape: Shape, rows: Rows, chance: Random) -> int:
+    """`chance` stands for what cannot be known: where the scheduler starts looking, and how it breaks ties."""
+    rows = _sample(rows, len(layout.table.row_of), chance)
+    if len(rows) == 1:
+        return int(rows[0])
+    scores = _resource_scores(layout, shape, rows)
+    for plugin in (_taint_scores, _spread_scores, _node_affinity_scores, _pod_affinity_scores):
+        if (more := plugin(layout, shape, rows)) is not None:
+            scores += more
+    best = (scores == scores.max()).nonzero()[0]
+    return int(rows[best[int(chance.random() * len(best))]])
+
+
+def _sample(rows: Rows, nodes: int, chance: Random) -> Rows:
+    """In a large cluster the scheduler stops looking once it has found enough nodes."""
+    enough = max(100, nodes * max(5, 50 - nodes // 125) // 100)
+    if len(rows) <= enough:
+        return rows
+    start = int(chance.random() * len(rows))
+    return np.concatenate((rows[start : start + enough], rows[: max(0, start + enough - len(rows))]))
+
+
+def _resource_scores(layout: Layout, shape: Shape, rows: Rows) -> Amounts:
+    """LeastAllocated and BalancedAllocation."""
+    cpu, memory = (np.maximum(layout.allocatable[name][rows], 1) for name in ("cpu", "memory"))
+    used = (layout.scored_cpu[rows] + shape.scored[0]) / cpu + (layout.scored_memory[rows] + shape.scored[1]) / memory
+    cpu_left = (layout.free["cpu"][rows] - shape.requests.get("cpu", 0)) / cpu
+    memory_left = (layout.free["memory"][rows] - shape.requests.get("memory", 0)) / memory
+    scores: Amounts = np.floor(used * -50) + np.floor(np.abs(cpu_left - memory_left) * -50)
+    return scores
+
+
+def _taint_scores(layout: Layout, shape: Shape, rows: Rows) -> Amounts | None:
+    tolerations = shape.rules.tolerations
+
+    def compute() -> tuple[Amounts, bool]:
+        counts = layout.table.count_taints(lambda t: t.effect == "PreferNoSchedule" and not tolerates(tolerations, t))
+        return counts, bool(counts.any())
+
+    counts, anywhere = layout.table.memo(("disliked", tolerations), compute)
+    return _scaled(counts[rows], -_TAINTS) if anywhere else None
+
+
+def _scaled(points: Amounts, most: float) -> Amounts | None:
+    top = points.max()
+    return points * (most / top) if top > 0 else None
+
+
+def _spread_scores(layout: Layout, shape: Shape, rows: Rows) -> Amounts | None:
+    crowding, base = None, 0
+    for spread in shape.soft_spreads:
+        column = layout.table.label(spread.topology_key)
+        base += spread.max_skew - 1
+        members = list(spread_members(layout, shape, spread))
+        if not members:
+            continue
+        by_domain = np.zeros(len(column.code_of))
+        for row, pods in members:
+            by_domain[column.codes[row]] += pods
+        by_domain[0] = 0
+        domains = len(rows) if spread.topology_key == keys.HOSTNAME else min(len(rows), len(by_domain) - 1)
+        points = by_domain[column.codes[rows]] * math.log(domains + 2)
+        crowding = points if crowding is None else crowding + points
+    return None if crowding is None else _scaled(np.rint(crowding + base), -_SPREAD)
+
+
+def _node_affinity_scores(layout: Layout, shape: Shape, rows: Rows) -> Amounts | None:
+    if not shape.preferred_nodes:
+        return None
+
+    def compute() -> Amounts:
+        points = np.zeros(len(layout.pods))
+        for weight, term in shape.preferred_nodes:
+            points += weight * layout.table.matching_any([term])
+        return points
+
+    return _scaled(layout.table.memo(("preferred", shape.preferred_nodes), compute)[rows], _NODE_AFFINITY)
+
+
+def _pod_affinity_scores(layout: Layout, shape: Shape, rows: Rows) -> Amounts | None:
+    if not shape.preferred_pods:
+        return None
+    points = np.zeros(len(rows))
+    for weight, term in shape.preferred_pods:
+        column = layout.table.label(term.topology_key)
+        by_domain = np.zeros(len(column.code_of))
+        for other in selected_by(layout, term):
+            for row, pods in layout.index.rows[other].items():
+                by_domain[column.codes[row]] += weight * pods
+        by_domain[0] = 0
+        points += by_domain[column.codes[rows]]
+    return _scaled(points - points.min(), _POD_AFFINITY)

@@ -1,0 +1,188 @@
+"""The volume filters: binding, zones, exclusive use and attachment limits."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+
+from ebbtide.model import keys
+from ebbtide.model.node import Node
+from ebbtide.model.pod import Pod, Shape
+from ebbtide.model.selectors import NodeTerm, Requirement, matches
+from ebbtide.model.storage import MIGRATED, ClaimSpec, Volume, VolumeClaim
+from ebbtide.scheduling.rules import LabelRule, RowRule, nowhere
+from ebbtide.state.layout import Facts, Layout
+from ebbtide.state.node_table import Mask
+
+_ZONE_LABELS = {
+    keys.ZONE: keys.ZONE,
+    keys.REGION: keys.REGION,
+    "failure-domain.beta.kubernetes.io/zone": keys.ZONE,
+    "failure-domain.beta.kubernetes.io/region": keys.REGION,
+}
+_ZONELESS = NodeTerm(tuple(Requirement(key, "DoesNotExist") for key in _ZONE_LABELS))
+_ANYWHERE = NodeTerm((), (Requirement("metadata.name", "Exists"),))
+
+
+def volume_rules(layout: Layout, pod: Pod) -> tuple[list[LabelRule], list[RowRule]]:
+    """For a pod that is bound, the rules are those of its successor, which gets ephemeral volumes of its own."""
+    facts, rules, unbound = layout.facts, [], {}
+    claims = {name: facts.claims.data.get(name) for name in pod.shape.claims}
+    for name, template in pod.shape.ephemeral:
+        claim = claims[name]
+        if pod.node:
+            claims[name] = _successors_claim(facts, claim, template)
+        elif claim and claim.owner_uid != pod.uid:
+            claims[name] = claim._replace(defect="belongs to another pod")
+    for name, claim in claims.items():
+        if claim is None or claim.defect:
+            rules.append(nowhere("VolumeBinding", f"the claim {name} {claim.defect if claim else 'does not exist'}"))
+            continue
+        if "ReadWriteOncePod" in claim.spec.modes and any(uid != pod.uid for _, uid in layout.index.users[name]):
+            rules.append(nowhere("VolumeRestrictions", f"another pod uses the ReadWriteOncePod claim {name}"))
+        storage_class = facts.classes.data.get(claim.spec.storage_class or "")
+        if claim.volume:
+            rules += _bound_rules(name, claim.volume, facts.volumes.data.get(claim.volume))
+        elif storage_class is None or not storage_class.waits_for_pod:
+            rules.append(nowhere("VolumeBinding", f"the claim {name} is not bound"))
+        else:
+            unbound[name] = claim
+    by_row = [*_attachment_rules(layout, pod.shape, claims)]
+    if unbound:
+        # Free volumes are not handed out within a simulation, so a move does not count on them.
+        free = {name: [] if pod.node else _free_volumes(facts, name, claim) for name, claim in unbound.items()}
+        fresh = {name: _provisioning_terms(facts, claim) for name, claim in unbound.items()}
+        for name in unbound:
+            terms = (*fresh[name], *(term for volume in free[name] for term in _reach(volume)))
+            rules.append(LabelRule("VolumeBinding", terms, partial(_unprovided, name)))
+        if sum(map(bool, free.values())) > 1:
+            smallest_first = sorted(unbound, key=lambda name: unbound[name].spec.size)
+            choices = [(name, free[name], fresh[name]) for name in smallest_first]
+            by_row.append(RowRule("VolumeBinding", partial(_contested, layout, choices), lambda: layout.table.present))
+    return rules, by_row
+
+
+def _successors_claim(facts: Facts, current: VolumeClaim | None, template: ClaimSpec) -> VolumeClaim:
+    spec = current.spec if current else template
+    storage_class = facts.classes.data.get(spec.storage_class or "")
+    volume = facts.volumes.data.get(current.volume) if current else None
+    if storage_class and not storage_class.waits_for_pod and volume and volume.terms is None:
+        return VolumeClaim(spec, volume.name)  # provisioned at once, and reachable from anywhere like the present one
+    return VolumeClaim(spec)
+
+
+def _reach(volume: Volume) -> tuple[NodeTerm, ...]:
+    return (_ANYWHERE,) if volume.terms is None else volume.terms
+
+
+def _bound_rules(claim: str, name: str, volume: Volume | None) -> Iterator[LabelRule]:
+    if volume is None:
+        yield nowhere("VolumeBinding", f"the volume {name} of the claim {claim} does not exist")
+        return
+    if (terms := volume.terms) is not None:
+        yield LabelRule("VolumeBinding", terms, lambda _: f"the volume {name} needs {' or '.join(map(str, terms))}")
+    for key, current in _ZONE_LABELS.items():
+        values = tuple(value.strip() for value in volume.labels.get(key, "").split("__"))
+        if all(values):
+            renamed = NodeTerm((Requirement(key, "DoesNotExist"), Requirement(current, "In", values)))
+            allowed = (_ZONELESS, NodeTerm((Requirement(key, "In", values),)), renamed)
+            yield LabelRule("VolumeZone", allowed, partial(_elsewhere, name, values))
+
+
+def _elsewhere(volume: str, zones: tuple[str, ...], _: Node) -> str:
+    return f"the volume {volume} is in {', '.join(zones)}"
+
+
+def _unprovided(claim: str, _: Node) -> str:
+    return f"no volume for the claim {claim} exists or can be provisioned there"
+
+
+def _free_volumes(facts: Facts, name: str, claim: VolumeClaim) -> list[Volume]:
+    if claim.selected_node:
+        return []
+    wanted = claim.spec
+    suitable = [
+        volume
+        for volume in facts.volumes.data.values()
+        if volume.claimed_by in ("", name)
+        and volume.spec.storage_class == wanted.storage_class
+        and volume.spec.size >= wanted.size
+        and volume.spec.block == wanted.block
+    ]
+    if reserved := [volume for volume in suitable if volume.claimed_by]:
+        return reserved[:1]
+    usable = (
+        volume
+        for volume in suitable
+        if volume.available and set(wanted.modes) <= set(volume.spec.modes) and matches(wanted.selector, volume.labels)
+    )
+    return sorted(usable, key=lambda volume: volume.spec.size)
+
+
+def _provisioning_terms(facts: Facts, claim: VolumeClaim) -> list[NodeTerm]:
+    storage_class = facts.classes.data[claim.spec.storage_class or ""]
+    if not storage_class.provisioner:
+        return []
+    names = (Requirement("metadata.name", "In", (claim.selected_node,)),) if claim.selected_node else _ANYWHERE.names
+    terms = [NodeTerm(term.labels, names) for term in storage_class.topologies or (_ANYWHERE,)]
+    if not claim.spec.size or not facts.tracks_capacity.data.get(storage_class.provisioner):
+        return terms
+    return [
+        NodeTerm(term.labels + capacity.topology, names)
+        for capacity in facts.capacities.data.values()
+        if capacity.storage_class == claim.spec.storage_class
+        and capacity.largest >= claim.spec.size
+        and capacity.topology is not None
+        for term in terms
+    ]
+
+
+def _contested(layout: Layout, choices: list[tuple[str, list[Volume], list[NodeTerm]]], row: int) -> str:
+    """Several claims of one pod may all match the same free volume, which only one of them can have."""
+    node, taken = layout.table.node(row), set()
+    for name, volumes, provisioning in choices:
+        for volume in volumes:
+            if volume.name not in taken and any(term.matches(node.name, node.labels) for term in _reach(volume)):
+                taken.add(volume.name)
+                break
+        else:
+            if not any(term.matches(node.name, node.labels) for term in provisioning):
+                return _unprovided(name, node)
+    return ""
+
+
+def _handles(facts: Facts, shape: Shape, claims: dict[str, VolumeClaim | None]) -> set[tuple[str, str]]:
+    """The driver and the identity of each volume that counts towards a limit."""
+    found = {(MIGRATED[source][0], identity) for source, identity, _ in shape.disks if source in MIGRATED}
+    for name, claim in claims.items():
+        if claim and (volume := facts.volumes.data.get(claim.volume)):
+            found.add((volume.driver, volume.handle))
+        elif claim and (storage_class := facts.classes.data.get(claim.spec.storage_class or "")):
+            found.add((storage_class.provisioner, name))
+    return found
+
+
+def _attachment_rules(layout: Layout, shape: Shape, claims: dict[str, VolumeClaim | None]) -> Iterator[RowRule]:
+    facts = layout.facts
+    wanted = _handles(facts, shape, claims)
+
+    def objection(driver: str, row: int) -> str:
+        node = layout.table.node(row)
+        if driver not in node.attach_limits:
+            return ""
+        there = {(v.driver, v.handle) for name in node.attached if (v := facts.volumes.data.get(name))}
+        for pod in layout.pods[row]:
+            there |= _handles(facts, pod.shape, {name: facts.claims.data.get(name) for name in pod.shape.claims})
+        limit = node.attach_limits[driver]
+        adds = any(name == driver for name, _ in wanted - there)
+        if adds and sum(name == driver for name, _ in there | wanted) > limit:
+            return f"the node can attach only {limit} volumes of {driver}"
+        return ""
+
+    def suspects(driver: str) -> Mask:
+        column = layout.table.column(("attach", driver), lambda node: node.attach_limits.get(driver))
+        limits = column.spread(lambda limit: math.inf if limit is None else float(limit))
+        crowded: Mask = layout.volumes + len(wanted) > limits
+        return crowded
+
+    for driver in sorted({driver for driver, _ in wanted if driver}):
+        yield RowRule("NodeVolumeLimits", partial(objection, driver), partial(suspects, driver))

@@ -1,0 +1,234 @@
+"""The picture of the cluster, kept current one event at a time."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from ebbtide.model import kinds, storage
+from ebbtide.model.control import CONTROL_NAME, Control, read_control
+from ebbtide.model.errors import InputError, reading
+from ebbtide.model.kinds import Kind, Manifest, key_of
+from ebbtide.model.node import Node, read_node, read_node_claim
+from ebbtide.model.pod import Owner, Pod, Role
+from ebbtide.model.pod_manifest import PodReader
+from ebbtide.model.pool import NodePool
+from ebbtide.model.pool_manifest import parse_pool
+from ebbtide.model.selectors import parse_labels
+from ebbtide.model.workload import Controller, Pdb, read_controller, read_daemon, read_pdb
+from ebbtide.state.commitments import Commitments
+from ebbtide.state.fleet import Fleet
+from ebbtide.state.occupancy import Occupancy, file_under
+from ebbtide.state.setbacks import Setbacks
+from ebbtide.state.shared import SharedDict
+from ebbtide.state.topics import Topic, Topics
+from ebbtide.state.workloads import Workloads
+
+Reader = Callable[[Manifest], Any]
+Setter = Callable[[str, Any], None]
+"""Takes an object's key, and its value or None once it is gone."""
+
+
+class ClusterState:
+    def __init__(self, now: Callable[[], float], *, offline: bool = False) -> None:
+        self.now = now
+        self.offline = offline
+        """A snapshot is being judged: there is no provider to ask, and Karpenter's nodes count as ours."""
+        self.topics = Topics()
+        self.occupancy = Occupancy()
+        self.nodes = self.occupancy.nodes
+        self.workloads = Workloads(self.occupancy)
+        self.fleet = Fleet(self.nodes)
+        self.commitments = Commitments(self.occupancy, self.topics)
+        self.setbacks = Setbacks(now)
+        self.control = Control()
+        self.problems: dict[tuple[Kind, str], InputError] = {}
+        """Objects that could not be read."""
+        self.unreadable: dict[str, dict[str, InputError]] = {}
+        """The same, by what each puts in doubt: `node/NAME` or `namespace/NAME`."""
+        self.stale: dict[str, str] = {}
+        """Sources that are not current, with the reason."""
+        self.last_pod_left: dict[str, float] = {}
+        self.surplus: frozenset[str] = frozenset()
+        """Nodes that consolidation means to empty, and that pods should therefore avoid."""
+        self.pod_reader = PodReader()
+        self._doubts: dict[tuple[Kind, str], str] = {}
+        self._attach_limits: dict[str, dict[str, int]] = {}
+        self._attachments: dict[str, storage.Attachment] = {}
+        self._attached: dict[str, dict[str, str]] = {}
+        self._handlers = self._make_handlers()
+
+    def _make_handlers(self) -> dict[Kind, tuple[Reader, Setter]]:
+        facts = self.occupancy.actual.facts
+        fact = partial(partial, self._set_fact)
+        controllers = (kinds.DEPLOYMENT, kinds.REPLICA_SET, kinds.STATEFUL_SET)
+        return {
+            kinds.POD: (self.pod_reader.read, self._set_pod),
+            kinds.NODE: (read_node, self._set_node),
+            kinds.PDB: (read_pdb, self._set_pdb),
+            kinds.DAEMON_SET: (partial(read_daemon, reader=self.pod_reader), self._set_daemon_set),
+            kinds.NODE_CLAIM: (read_node_claim, self._set_node_claim),
+            kinds.CONFIG_MAP: (read_control, self._set_control),
+            kinds.CSI_NODE: (storage.read_attach_limits, self._set_attach_limits),
+            kinds.VOLUME_ATTACHMENT: (storage.read_attachment, self._set_attachment),
+            kinds.NAMESPACE: (_namespace_labels, fact(facts.namespaces)),
+            kinds.VOLUME: (storage.read_volume, fact(facts.volumes)),
+            kinds.VOLUME_CLAIM: (storage.read_volume_claim, fact(facts.claims)),
+            kinds.STORAGE_CLASS: (storage.read_storage_class, fact(facts.classes)),
+            kinds.STORAGE_CAPACITY: (storage.read_storage_capacity, fact(facts.capacities)),
+            kinds.CSI_DRIVER: (storage.read_tracks_capacity, fact(facts.tracks_capacity)),
+            **{kind: (read_controller, partial(self._set_controller, kind)) for kind in controllers},
+            **{kind: (partial(_read_pool, kind), partial(self._set_pool, kind)) for kind in kinds.POOL_KINDS},
+        }
+
+    def apply(self, kind: Kind, manifest: Manifest) -> None:
+        """An unreadable object is noted in `problems`, and stops disruption only where it could matter."""
+        if kind not in self._handlers:
+            return
+        key, (read, store) = key_of(kind, manifest), self._handlers[kind]
+        if self.problems:
+            self._forget_problem(kind, key)
+        try:
+            with reading(""):
+                value = read(manifest)
+        except InputError as error:
+            self._note_problem(kind, key, manifest, error)
+        else:
+            store(key, value)
+
+    def delete(self, kind: Kind, key: str) -> None:
+        if kind in self._handlers:
+            self._forget_problem(kind, key)
+            self._handlers[kind][1](key, None)
+
+    def set_stale(self, source: str, reason: str) -> None:
+        if bool(reason) != (source in self.stale):
+            self.topics.notify(Topic.PLANS, Topic.FLEET)
+        self.stale.pop(source, None)
+        if reason:
+            self.stale[source] = reason
+
+    def set_surplus(self, nodes: frozenset[str]) -> None:
+        if nodes != self.surplus:
+            self.surplus = nodes
+            self.topics.notify(Topic.FLEET)
+
+    def _note_problem(self, kind: Kind, key: str, manifest: Manifest, error: InputError) -> None:
+        error.subject = error.subject or f"{kind.name} {key}"
+        self.problems[kind, key] = error.with_traceback(None)
+        spec = manifest.get("spec")
+        if kind == kinds.POD and isinstance(spec, dict):
+            self._doubts[kind, key] = f"node/{spec.get('nodeName')}"
+        elif kind in (kinds.NODE, kinds.CSI_NODE):
+            self._doubts[kind, key] = f"node/{key}"
+        elif kind == kinds.PDB:
+            self._doubts[kind, key] = f"namespace/{key.partition('/')[0]}"
+        if doubt := self._doubts.get((kind, key)):
+            file_under(self.unreadable, doubt, f"{kind.name} {key}", error)
+        if kind in kinds.POOL_KINDS:
+            self.fleet.declare_pool(kind, key, None)
+        elif kind != kinds.NODE:  # a node keeps its last readable form, as a topology domain and for its pods
+            self._handlers[kind][1](key, None)
+        self.topics.notify(Topic.PLANS, Topic.FLEET)
+
+    def _forget_problem(self, kind: Kind, key: str) -> None:
+        if self.problems.pop((kind, key), None):
+            if doubt := self._doubts.pop((kind, key), None):
+                file_under(self.unreadable, doubt, f"{kind.name} {key}", None)
+            self.topics.notify(Topic.PLANS, Topic.FLEET)
+
+    def _set_pod(self, key: str, pod: Pod | None) -> None:
+        before = self.occupancy.pods.get(key)
+        if pod == before:
+            return
+        self.occupancy.set_pod(key, pod)
+        topics: list[Any] = []
+        for version in filter(None, (before, pod)):
+            self.workloads.notice(version)
+            topics += (version.node or Topic.PENDING, version.owner)
+        if before and before.node in self.nodes and before.role is Role.WORKLOAD and before.active:
+            stays = pod is not None and pod.active and pod.uid == before.uid
+            if not stays:
+                self.last_pod_left[before.node] = self.now()
+        self.topics.notify(Topic.PLANS, *topics)
+
+    def _set_node(self, name: str, node: Node | None) -> None:
+        before = self.nodes.get(name)
+        if node:
+            attached = tuple(sorted(self._attached.get(name, {}).values()))
+            node = replace(node, attach_limits=self._attach_limits.get(name, {}), attached=attached)
+        if node == before:
+            return
+        if node:
+            self.occupancy.put_node(node)
+        else:
+            self.occupancy.drop_node(name)
+            self.last_pod_left.pop(name, None)
+        self.fleet.set_node(before, node)
+        self.topics.notify(Topic.PLANS, Topic.FLEET, name)
+
+    def _set_attach_limits(self, name: str, limits: dict[str, int] | None) -> None:
+        self._attach_limits.pop(name, None)
+        if limits:
+            self._attach_limits[name] = limits
+        self._set_node(name, self.nodes.get(name))
+
+    def _set_attachment(self, key: str, attachment: storage.Attachment | None) -> None:
+        for entry, present in ((self._attachments.pop(key, None), False), (attachment, True)):
+            if entry and entry.volume:
+                file_under(self._attached, entry.node, key, entry.volume if present else None)
+                self._set_node(entry.node, self.nodes.get(entry.node))
+        if attachment:
+            self._attachments[key] = attachment
+
+    def _set_fact(self, table: SharedDict[str, Any], key: str, value: Any) -> None:
+        if table.data.get(key) != value:
+            table.put(key, value)
+            self.topics.notify(Topic.PLANS)
+
+    def _set_pdb(self, key: str, pdb: Pdb | None) -> None:
+        if self.workloads.pdbs.get(key) != pdb:
+            self.workloads.set_pdb(key, pdb)
+            self.topics.notify(Topic.PLANS)
+
+    def _set_controller(self, kind: Kind, key: str, controller: Controller | None) -> None:
+        name = _owner(kind, key)
+        if self.workloads.controllers.get(name) != controller:
+            self.workloads.set_controller(name, controller)
+            self.topics.notify(Topic.PLANS, name)
+
+    def _set_daemon_set(self, key: str, template: Pod | None) -> None:
+        self.workloads.set_daemon_set(_owner(kinds.DAEMON_SET, key), template)
+
+    def _set_node_claim(self, name: str, claim: Any) -> None:
+        self.fleet.set_node_claim(name, claim)
+        self.topics.notify(Topic.PLANS, Topic.FLEET)
+
+    def _set_pool(self, kind: Kind, name: str, pool: NodePool | None) -> None:
+        if pool is None:
+            self.fleet.withdraw_pool(kind, name)
+        elif pool == self.fleet.pools.get(name):
+            return
+        else:
+            self.fleet.declare_pool(kind, name, pool)
+        self.topics.notify(Topic.PLANS, Topic.FLEET)
+
+    def _set_control(self, key: str, control: Control | None) -> None:
+        if key.partition("/")[2] == CONTROL_NAME:
+            self.control = control or Control()
+            self.fleet.catalog.set_true_sizes(self.control.sizes)
+            self.topics.notify(Topic.PLANS, Topic.FLEET)
+
+
+def _owner(kind: Kind, key: str) -> Owner:
+    namespace, _, name = key.partition("/")
+    return Owner(namespace, kind.name, name)
+
+
+def _read_pool(kind: Kind, manifest: Manifest) -> NodePool:
+    return parse_pool({"apiVersion": kind.api_version, "kind": kind.name, **manifest})
+
+
+def _namespace_labels(manifest: Manifest) -> dict[str, str]:
+    meta = manifest["metadata"]
+    return {**parse_labels(meta.get("labels")), "kubernetes.io/metadata.name": meta["name"]}

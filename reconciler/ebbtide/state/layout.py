@@ -1,0 +1,167 @@
+"""Which pods sit on which nodes: what the scheduler's filters look at."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+import numpy as np
+
+from ebbtide.model.node import Node
+from ebbtide.model.pod import Pod
+from ebbtide.model.selectors import Labels
+from ebbtide.model.storage import StorageCapacity, StorageClass, Volume, VolumeClaim
+from ebbtide.state.node_table import Amounts, Mask, NodeTable
+from ebbtide.state.pod_index import PodIndex
+from ebbtide.state.shared import SharedDict
+
+
+class Facts:
+    """The objects that filters look up by name."""
+
+    def __init__(self) -> None:
+        self.namespaces: SharedDict[str, Labels] = SharedDict()
+        self.claims: SharedDict[str, VolumeClaim] = SharedDict()
+        self.volumes: SharedDict[str, Volume] = SharedDict()
+        self.classes: SharedDict[str, StorageClass] = SharedDict()
+        self.capacities: SharedDict[str, StorageCapacity] = SharedDict()
+        self.tracks_capacity: SharedDict[str, bool] = SharedDict()
+
+    def fork(self) -> Self:
+        twin = copy.copy(self)
+        for name, shared in vars(self).items():
+            setattr(twin, name, shared.fork())
+        return twin
+
+
+class Layout:
+    """A fork is isolated from its origin. Within `trial`, changes are undone at a cost in proportion to them."""
+
+    def __init__(self) -> None:
+        self.table = NodeTable()
+        self.index = PodIndex()
+        self.facts = Facts()
+        self.pods: list[tuple[Pod, ...]] = []
+        self.allocatable: dict[str, Amounts] = {}
+        self.free: dict[str, Amounts] = {}
+        self.scored_cpu: Amounts = np.zeros(0)
+        self.scored_memory: Amounts = np.zeros(0)
+        self.volumes: Amounts = np.zeros(0)
+        """No fewer than the volumes attached to each row."""
+        self.leaving: Mask = np.zeros(0, dtype=np.bool_)
+        """Rows that count as having our NoSchedule taint, whether or not it is there yet."""
+        self._undo: list[tuple[Callable[..., Any], tuple[Any, ...]]] | None = None
+        for resource in ("cpu", "memory", "pods"):
+            self.room(resource)
+
+    def fork(self) -> Self:
+        twin = copy.copy(self)
+        twin.table, twin.index, twin.facts = self.table.fork(), self.index.fork(), self.facts.fork()
+        twin.pods, twin._undo = self.pods.copy(), None
+        twin._map_arrays(np.copy)
+        return twin
+
+    def _map_arrays(self, change: Callable[[Any], Any]) -> None:
+        self.allocatable = {name: change(amounts) for name, amounts in self.allocatable.items()}
+        self.free = {name: change(amounts) for name, amounts in self.free.items()}
+        self.scored_cpu, self.scored_memory = change(self.scored_cpu), change(self.scored_memory)
+        self.volumes, self.leaving = change(self.volumes), change(self.leaving)
+
+    @contextmanager
+    def trial(self) -> Iterator[Callable[[], None]]:
+        """Undo on exit whatever was changed inside, unless the yielded function was called to keep it. Trials nest."""
+        outermost = self._undo is None
+        log = self._undo = [] if self._undo is None else self._undo
+        start = len(log)
+
+        def keep() -> None:
+            nonlocal start
+            start = len(log)
+
+        try:
+            yield keep
+        finally:
+            self._undo = None
+            while len(log) > start:
+                action, arguments = log.pop()
+                action(*arguments)
+            self._undo = None if outermost else log
+
+    def _on_undo(self, action: Callable[..., Any], *arguments: Any) -> None:
+        if self._undo is not None:
+            self._undo.append((action, arguments))
+
+    def room(self, resource: str) -> Amounts:
+        if resource not in self.free:
+            self.allocatable[resource], self.free[resource] = np.zeros(len(self.pods)), np.zeros(len(self.pods))
+        return self.free[resource]
+
+    def put_node(self, node: Node) -> int:
+        row = self.table.row_of.get(node.name)
+        before = None if row is None else self.table.node(row)
+        if before is None:
+            self._on_undo(self.drop_node, node.name)
+        else:
+            self._on_undo(self.put_node, before)
+        row = self.table.put(node)
+        if more := len(self.table.nodes) - len(self.pods):
+            self.pods += [()] * more
+            self._map_arrays(lambda array: np.pad(array, (0, more)))
+        self._resize(row, before, node)
+        return row
+
+    def drop_node(self, name: str) -> None:
+        """Remove the node with its pods."""
+        row = self.table.row_of[name]
+        node, pods, log = self.table.node(row), self.pods[row], self._undo
+        self._on_undo(self._restore_node, node, pods, bool(self.leaving[row]), row)
+        self._undo = None
+        for pod in pods:
+            self.remove(pod, row)
+        self._resize(row, node, None)
+        self.leaving[row] = False
+        self.table.drop(name)
+        self._undo = log
+
+    def _restore_node(self, node: Node, pods: tuple[Pod, ...], leaving: bool, row: int) -> None:
+        self.table.put(node, row)
+        self._resize(row, None, node)
+        self.leaving[row] = leaving
+        for pod in pods:
+            self.add(pod, row)
+
+    def _resize(self, row: int, before: Node | None, after: Node | None) -> None:
+        for sign, node in ((-1, before), (1, after)):
+            if node:
+                self.volumes[row] += sign * len(node.attached)
+                for resource, amount in node.allocatable.items():
+                    self.room(resource)[row] += sign * amount
+                    self.allocatable[resource][row] += sign * amount
+
+    def set_leaving(self, row: int, leaving: bool) -> None:
+        self._on_undo(self.set_leaving, row, bool(self.leaving[row]))
+        self.leaving[row] = leaving
+
+    def add(self, pod: Pod, row: int) -> None:
+        self._occupy(pod, row, (*self.pods[row], pod), 1)
+
+    def remove(self, pod: Pod, row: int) -> None:
+        """`pod` must be the very object that was added."""
+        others = tuple([other for other in self.pods[row] if other is not pod])
+        assert len(others) == len(self.pods[row]) - 1
+        self._occupy(pod, row, others, -1)
+
+    def _occupy(self, pod: Pod, row: int, pods: tuple[Pod, ...], sign: int) -> None:
+        self._on_undo(self._occupy, pod, row, self.pods[row], -sign)
+        self.pods[row] = pods
+        shape = pod.shape
+        for resource, amount in shape.requests.items():
+            self.room(resource)[row] -= sign * amount
+        self.scored_cpu[row] += sign * shape.scored[0]
+        self.scored_memory[row] += sign * shape.scored[1]
+        if shape.claims or shape.disks:
+            self.volumes[row] += sign * (len(shape.claims) + len(shape.disks))
+        self.index.count(pod, row, sign)
+
+    def overfull(self, row: int) -> bool:
+        return any(amounts[row] < 0 for amounts in self.free.values())

@@ -1,0 +1,152 @@
+"""Nodes as rows of NumPy columns, so that a question about labels or taints is asked of all of them at once."""
+
+import copy
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, Self, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ebbtide.model.node import Node
+from ebbtide.model.selectors import NodeTerm, Requirement, Selector, Taint
+
+Mask = NDArray[np.bool_]
+Rows = NDArray[np.intp]
+Amounts = NDArray[np.float64]
+T = TypeVar("T")
+
+_MEMO_LIMIT = 4096
+
+
+class Column:
+    """One attribute of every row, as small integers. Code 0 stands for no value."""
+
+    __slots__ = ("code_of", "codes", "read")
+
+    def __init__(self, read: Callable[[Node], Any], nodes: list[Node | None]) -> None:
+        self.read = read
+        self.code_of: dict[Any, int] = {None: 0}
+        self.codes: Rows = np.array([self.encode(node) for node in nodes], dtype=np.intp)
+
+    def encode(self, node: Node | None) -> int:
+        return self.code_of.setdefault(self.read(node), len(self.code_of)) if node else 0
+
+    def fork(self) -> Self:
+        twin = copy.copy(self)
+        twin.code_of, twin.codes = self.code_of.copy(), self.codes.copy()
+        return twin
+
+    def spread(self, answer: Callable[[Any], float]) -> NDArray[Any]:
+        """For each row, the answer for its value. Each distinct value is asked about once."""
+        return np.array([answer(value) for value in self.code_of])[self.codes]
+
+    def among(self, values: Iterable[Any]) -> Mask:
+        chosen = np.zeros(len(self.code_of), dtype=np.bool_)
+        for value in values:
+            if code := self.code_of.get(value):
+                chosen[code] = True
+        return chosen[self.codes]
+
+
+class NodeTable:
+    """Rows are reused, and every array has one entry for each, present or not."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node | None] = []
+        self.row_of: dict[str, int] = {}
+        self.present: Mask = np.zeros(0, dtype=np.bool_)
+        self._vacant: list[int] = []
+        self._columns: dict[Hashable, Column] = {}
+        self._memo: dict[Hashable, Any] = {}
+
+    def fork(self) -> Self:
+        twin = copy.copy(self)
+        twin.nodes, twin.row_of, twin._vacant = self.nodes.copy(), self.row_of.copy(), self._vacant.copy()
+        twin.present, twin._memo = self.present.copy(), self._memo.copy()
+        twin._columns = {key: column.fork() for key, column in self._columns.items()}
+        return twin
+
+    def node(self, row: int) -> Node:
+        node = self.nodes[row]
+        assert node is not None
+        return node
+
+    def put(self, node: Node, vacant_row: int | None = None) -> int:
+        row = self.row_of.get(node.name)
+        if row is None:
+            if not self._vacant:
+                self._grow()
+            row = self.row_of[node.name] = min(self._vacant) if vacant_row is None else vacant_row
+            self._vacant.remove(row)
+        self._write(row, node)
+        return row
+
+    def drop(self, name: str) -> None:
+        row = self.row_of.pop(name)
+        self._vacant.append(row)
+        self._write(row, None)
+
+    def _write(self, row: int, node: Node | None) -> None:
+        self.nodes[row], self.present[row] = node, node is not None
+        self._memo = {}
+        for key, column in list(self._columns.items()):
+            column.codes[row] = column.encode(node)
+            if len(column.code_of) > 2 * len(self.nodes):  # mostly values of nodes long gone
+                del self._columns[key]
+
+    def _grow(self) -> None:
+        size, more = len(self.nodes), 8 + len(self.nodes) // 8
+        self.nodes += [None] * more
+        self._vacant = list(range(size, size + more))
+        self.present = np.pad(self.present, (0, more))
+        for column in self._columns.values():
+            column.codes = np.pad(column.codes, (0, more))
+
+    def memo(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """Keep a result that depends on the nodes alone until one of them changes. Callers must not write to it."""
+        found: T | None = self._memo.get(key)
+        if found is None:
+            if len(self._memo) > _MEMO_LIMIT:
+                self._memo = {}
+            found = self._memo[key] = compute()
+        return found
+
+    def column(self, key: Hashable, read: Callable[[Node], Any]) -> Column:
+        if key not in self._columns:
+            self._columns[key] = Column(read, self.nodes)
+        return self._columns[key]
+
+    def label(self, key: str) -> Column:
+        return self._columns.get(key) or self.column(key, lambda node: node.labels.get(key))
+
+    def count_taints(self, counts: Callable[[Taint], bool]) -> NDArray[Any]:
+        column = self.column(("taints",), lambda node: node.taints)
+        return column.spread(lambda taints: sum(map(counts, taints or ())))
+
+    def cordoned(self) -> Mask:
+        return self.column(("cordoned",), lambda node: node.cordoned or None).codes > 0
+
+    def meeting(self, requirement: Requirement, column: Column | None = None) -> Mask:
+        column = column or self.label(requirement.key)
+        if requirement.operator in ("In", "NotIn"):
+            listed = column.among(requirement.values)
+            return listed if requirement.operator == "In" else ~listed
+        if requirement.operator == "Exists":
+            return column.codes > 0
+        return column.spread(requirement.accepts)
+
+    def matching(self, selector: Selector) -> Mask:
+        mask = self.present.copy()
+        for requirement in selector:
+            mask &= self.meeting(requirement)
+        return mask
+
+    def matching_any(self, terms: Iterable[NodeTerm]) -> Mask:
+        mask = np.zeros_like(self.present)
+        for term in terms:
+            if term.labels or term.names:
+                found = self.matching(term.labels)
+                for requirement in term.names:
+                    found &= self.meeting(requirement, self.column(("name",), lambda node: node.name))
+                mask |= found
+        return mask
