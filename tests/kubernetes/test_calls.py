@@ -74,7 +74,7 @@ async def test_a_list_joins_its_pages_declares_kinds_and_drops_managed_fields(se
 async def test_pages_of_large_objects_hold_fewer_of_them(server, cluster):
     server.will(page(item("a"), continuation="1"), page(item("b", uid="x" * 100_000), continuation="2"), page())
     await cluster.list(NODE)
-    assert [int(request.query["limit"]) for request in server.requests[1:]] == [500, 3]
+    assert [int(request.query["limit"]) for request in server.requests[1:]] == [500, 9]
 
 
 async def test_a_list_whose_continue_token_expires_starts_over(server, cluster):

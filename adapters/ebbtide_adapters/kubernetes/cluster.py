@@ -8,7 +8,7 @@ from kubernetes_asyncio.client import ApiClient
 
 from ebbtide.model.kinds import POD, Kind, Manifest
 from ebbtide.ports import Observer
-from ebbtide_adapters.kubernetes.collection import Collection, Page
+from ebbtide_adapters.kubernetes.collection import Collection
 from ebbtide_adapters.kubernetes.pacer import Pacer
 from ebbtide_adapters.kubernetes.refusals import PositionLost
 from ebbtide_adapters.kubernetes.timing import Timing
@@ -74,12 +74,12 @@ class KubernetesCluster:
 
 async def _read_all(collection: Collection) -> list[Manifest]:
     items: list[Manifest] = []
-    page: Page | None = None
-    declared = _type_of(collection.kind)
-    while page is None or page.continuation:
-        page = await collection.page(page)
-        items.extend(declared | item for item in page.items)
-    return items
+    declared, continuation = _type_of(collection.kind), ""
+    while True:
+        page = await collection.page(continuation)
+        await collection.deliver(page, lambda item: items.append(declared | item))
+        if not (continuation := page.position.continuation):
+            return items
 
 
 def _type_of(kind: Kind) -> Manifest:

@@ -1,28 +1,33 @@
 """The objects of one kind that match a query, read a page at a time."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from typing import Any
+
+import msgspec
+import orjson
 
 from ebbtide.model.kinds import Kind, Manifest
 from ebbtide.ports import ClusterUnavailable
 from ebbtide_adapters.kubernetes.pacer import Pacer
-from ebbtide_adapters.kubernetes.transport import Transport, parse, path_of
+from ebbtide_adapters.kubernetes.transport import Transport, path_of
 
-# A page is parsed in one go, so its size in bytes decides how long the loop is held: a few milliseconds for this.
-_PAGE_BYTES = 400_000
-_FIRST_PAGE_ITEMS = 50
+# A page is split in one go, so its size in bytes decides how long the loop is held: about a millisecond for this.
+_PAGE_BYTES = 1_000_000
+_FIRST_PAGE_ITEMS = 100
 _MAX_PAGE_ITEMS = 500
 
 
-@dataclass(frozen=True, slots=True)
-class Page:
-    items: list[Manifest]
-    version: str
-    continuation: str
-    """Empty on the last page."""
-    next_limit: int
+class _Position(msgspec.Struct):
+    version: str = msgspec.field(name="resourceVersion")
+    continuation: str = msgspec.field(name="continue", default="")
+
+
+class Page(msgspec.Struct):
+    # Items stay unparsed until their turn. A whole page of dicts would live long enough to set off full garbage
+    # collections, each of which stalls the loop for a tenth of a second.
+    items: list[msgspec.Raw] | None
+    position: _Position = msgspec.field(name="metadata")
 
 
 class Collection:
@@ -32,23 +37,35 @@ class Collection:
         self.transport, self.pacer, self.kind = transport, pacer, kind
         self.path = path_of(kind, namespace)
         self.query = {"fieldSelector": _field_selector(fields)} if fields else {}
+        self._limit = _FIRST_PAGE_ITEMS
 
-    async def page(self, after: Page | None) -> Page:
-        position: dict[str, str | int] = (
-            {"limit": after.next_limit, "continue": after.continuation} if after else {"limit": _FIRST_PAGE_ITEMS}
-        )
-        body = await self.transport.fetch("GET", self.path, {**self.query, **position})
-        return await self.pacer.once(self._read_page, body)
+    async def page(self, continuation: str) -> Page:
+        query: dict[str, str | int] = {**self.query, "limit": self._limit}
+        if continuation:
+            query["continue"] = continuation
+        body = await self.transport.fetch("GET", self.path, query)
+        page = await self.pacer.once(self._split, body)
+        if page.items:
+            self._limit = max(1, min(len(page.items) * _PAGE_BYTES // len(body), _MAX_PAGE_ITEMS))
+        return page
 
-    def _read_page(self, body: bytes) -> Page:
-        reply = parse(body) or {}
+    async def deliver(self, page: Page, receive: Callable[[Manifest], None]) -> None:
+        await self.pacer.each(lambda item: receive(self._parse(item)), page.items or ())
+
+    def _split(self, body: bytes) -> Page:
         try:
-            items = [trimmed(item) for item in reply["items"] or ()]
-            version, continuation = reply["metadata"]["resourceVersion"], reply["metadata"].get("continue") or ""
-        except (KeyError, TypeError, AttributeError) as error:
-            raise ClusterUnavailable(f"GET {self.path}: the reply is not a list of objects") from error
-        fitting = len(items) * _PAGE_BYTES // len(body) if items else _FIRST_PAGE_ITEMS
-        return Page(items, version, continuation, max(1, min(fitting, _MAX_PAGE_ITEMS)))
+            return msgspec.json.decode(body, type=Page)
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise self._garbled() from error
+
+    def _parse(self, item: msgspec.Raw) -> Manifest:
+        try:
+            return trimmed(orjson.loads(memoryview(item)))
+        except (orjson.JSONDecodeError, KeyError, TypeError, AttributeError) as error:
+            raise self._garbled() from error
+
+    def _garbled(self) -> ClusterUnavailable:
+        return ClusterUnavailable(f"GET {self.path}: the reply is not a list of objects")
 
 
 def trimmed(manifest: Any) -> Manifest:

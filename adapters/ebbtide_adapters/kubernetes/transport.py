@@ -31,7 +31,7 @@ def path_of(kind: Kind, namespace: str | None, *names: str) -> str:
     return "/".join(["", root, kind.api_version, *(quote(segment, safe="") for segment in segments)])
 
 
-def parse(body: bytes | bytearray) -> Manifest | None:
+def parse(body: bytes) -> Manifest | None:
     """The JSON object in `body`, if that is what it holds."""
     try:
         value = orjson.loads(body)

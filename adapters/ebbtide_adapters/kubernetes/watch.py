@@ -12,7 +12,7 @@ import tenacity
 
 from ebbtide.model.kinds import CUSTOM_KINDS, STATE_KINDS
 from ebbtide.ports import ClusterError, ClusterUnavailable, NotFound, Observer
-from ebbtide_adapters.kubernetes.collection import Collection, Page, trimmed
+from ebbtide_adapters.kubernetes.collection import Collection, trimmed
 from ebbtide_adapters.kubernetes.refusals import PositionLost, Throttled, refusal
 from ebbtide_adapters.kubernetes.timing import Timing
 from ebbtide_adapters.kubernetes.transport import parse
@@ -31,7 +31,7 @@ class Watch:
         self._action = f"watch {collection.path}"
         self._backoff = tenacity.wait_random_exponential(multiplier=_FIRST_BACKOFF, max=timing.max_backoff)
         self._version = ""  # where to resume; empty while a list is due
-        self._last_page: Page | None = None  # of an unfinished list, so that one failed page does not waste the rest
+        self._continuation = ""  # of an unfinished list, so that one failed page does not waste the rest
         self._current = False
 
     async def run(self) -> NoReturn:
@@ -54,7 +54,7 @@ class Watch:
         except ClusterError as error:
             if isinstance(error, NotFound | PositionLost):
                 was_unserved = not self._version and self._current
-                self._version, self._last_page = "", None
+                self._version = self._continuation = ""
                 # A 404 for pods comes from a broken proxy. Believing it would make every node look empty.
                 if isinstance(error, NotFound) and self._collection.kind not in _ALWAYS_SERVED:
                     if not was_unserved:
@@ -67,18 +67,16 @@ class Watch:
             raise
 
     async def _list(self) -> None:
-        while not self._version:
-            page = await self._collection.page(self._last_page)
-            if self._last_page is None:
+        while True:
+            page = await self._collection.page(self._continuation)
+            if not self._continuation:
                 self._begin_listing()
-            await self._collection.pacer.each(self._observer.changed, page.items)
-            if page.continuation:
-                self._last_page = page
-            elif page.version:
-                self._version, self._last_page = page.version, None
-            else:
-                raise PositionLost(f"{self._action}: the list has no resource version")
-        self._mark_current()
+            await self._collection.deliver(page, self._observer.changed)
+            self._continuation = page.position.continuation
+            if not self._continuation:
+                self._version = page.position.version
+                self._mark_current()
+                return
 
     async def _follow(self) -> None:
         """One watch request, until the server ends it."""
