@@ -1,0 +1,157 @@
+"""Predicts the next node of a group, from its live nodes or else from what it declares. No I/O."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ebbtide.model import keys
+from ebbtide.model.errors import InputError, reading
+from ebbtide.model.kinds import Manifest
+from ebbtide.model.offering import ON_DEMAND, SPOT, Offering
+from ebbtide.model.selectors import Labels, Taint, parse_labels, parse_taints
+from ebbtide.model.units import parse_quantity, parse_resources
+from ebbtide_adapters.clusterapi import names
+from ebbtide_adapters.clusterapi.group import Group
+
+_DEFAULT_PODS = 110
+_CAPACITY_ANNOTATIONS = {"cpu": "cpu", "memory": "memory", "ephemeral-disk": "ephemeral-storage", "maxPods": "pods"}
+_EFFECTS = ("NoSchedule", "PreferNoSchedule", "NoExecute")
+_TYPE_FIELDS = ("instanceType", "vmSize", "machineType", "flavor")
+"""What the AWS, Azure, GCP and OpenStack templates call the instance type."""
+_PROPAGATED_DOMAINS = (".node-restriction.kubernetes.io", ".node.cluster.x-k8s.io")
+_PER_NODE_LABELS = (keys.HOSTNAME, keys.POOL, keys.EXCLUDE_FROM_BALANCERS)
+_PASSING_TAINTS = (
+    "ebbtide.dev/",
+    "node.kubernetes.io/",
+    "node.cloudprovider.kubernetes.io/",
+    "node.cluster.x-k8s.io/uninitialized",
+    "node.cluster.x-k8s.io/outdated-revision",
+    "ToBeDeletedByClusterAutoscaler",
+    "DeletionCandidateOfClusterAutoscaler",
+)
+
+
+class _Shape(NamedTuple):
+    allocatable: dict[str, int]
+    labels: dict[str, str]
+    taints: tuple[Taint, ...]
+
+
+def from_nodes(group: Group, nodes: Sequence[Manifest], catalog: Sequence[Offering]) -> Offering:
+    """What the group's up-to-date nodes have in common, and what it declares besides."""
+    shapes, declared = [_shape_of(node) for node in nodes], _declared(group)
+    first = shapes[0]
+    allocatable = {name: min(shape.allocatable.get(name, 0) for shape in shapes) for name in first.allocatable}
+    labels = {key: value for key, value in first.labels.items() if all(s.labels.get(key) == value for s in shapes)}
+    taints = [taint for taint in first.taints if all(taint in shape.taints for shape in shapes)]
+    labels = declared.labels | labels
+    shape = _Shape(declared.allocatable | allocatable, labels, tuple(dict.fromkeys((*taints, *declared.taints))))
+    return _offering(group, shape, _rows(catalog, group, labels))
+
+
+def from_template(group: Group, template: Manifest, catalog: Sequence[Offering]) -> Offering:
+    """For a group without such nodes. The annotations win over the infrastructure template."""
+    declared = _declared(group)
+    with reading("infrastructureRef"):
+        status = template.get("status") or {}
+        capacity = parse_resources(status.get("capacity")) | declared.allocatable
+        labels = _template_labels(template) | declared.labels
+    rows = _rows(catalog, group, labels)
+    if rows:  # the catalog has what pods can use, which is less than the machine's capacity
+        capacity |= {name: min(amount, capacity.get(name, amount)) for name, amount in rows[0].allocatable.items()}
+        labels = {**rows[0].labels, **labels}
+    if not (capacity.get("cpu") and capacity.get("memory")):
+        raise InputError(f"its nodes' size is unknown; annotate it with {names.CAPACITY}cpu and {names.CAPACITY}memory")
+    return _offering(group, _Shape({"pods": _DEFAULT_PODS} | capacity, labels, declared.taints), rows)
+
+
+def _offering(group: Group, shape: _Shape, rows: Sequence[Offering]) -> Offering:
+    return Offering(
+        *_identity(group, shape.labels),
+        # Without a fixed zone the machine may land in the dearest one.
+        price=max((row.price for row in rows if row.price is not None), default=None),
+        allocatable={name: amount for name, amount in shape.allocatable.items() if amount},
+        labels=shape.labels,
+        taints=shape.taints,
+        group=group.name,
+        available=group.available,
+        refills=(group.quota.key,),
+    )
+
+
+def _identity(group: Group, labels: Labels) -> tuple[str, str, str]:
+    zone = labels.get(keys.ZONE) or str(group.owner.machine_spec.get("failureDomain") or "")
+    capacity_type = labels.get(keys.CAPACITY_TYPE) or (SPOT if names.INTERRUPTIBLE in labels else ON_DEMAND)
+    return labels.get(keys.INSTANCE_TYPE, ""), zone, capacity_type
+
+
+def _rows(catalog: Sequence[Offering], group: Group, labels: Labels) -> list[Offering]:
+    instance_type, zone, capacity_type = _identity(group, labels)
+    rows = [row for row in catalog if (row.instance_type, row.capacity_type) == (instance_type, capacity_type)]
+    return [row for row in rows if not zone or row.zone in (zone, "")]
+
+
+def _shape_of(node: Manifest) -> _Shape:
+    labels = parse_labels(node["metadata"].get("labels"))
+    taints = parse_taints(node.get("spec", {}).get("taints"))
+    return _Shape(
+        parse_resources(node["status"]["allocatable"]),
+        {key: value for key, value in labels.items() if key not in _PER_NODE_LABELS},
+        tuple(taint for taint in taints if not taint.key.startswith(_PASSING_TAINTS)),
+    )
+
+
+def _template_labels(template: Manifest) -> dict[str, str]:
+    spec = ((template.get("spec") or {}).get("template") or {}).get("spec") or {}
+    system = (template.get("status") or {}).get("nodeInfo") or {}
+    labels = {
+        keys.INSTANCE_TYPE: next((spec[field] for field in _TYPE_FIELDS if field in spec), None),
+        keys.ARCH: system.get("architecture"),
+        keys.OS: system.get("operatingSystem"),
+    }
+    spot = "spotMarketOptions" in spec or "spotVMOptions" in spec or spec.get("preemptible")
+    known = {key: value for key, value in labels.items() if value and isinstance(value, str)}
+    return known | ({names.INTERRUPTIBLE: ""} if spot else {})
+
+
+def _declared(group: Group) -> _Shape:
+    annotations = group.owner.annotations
+    said = {
+        key.removeprefix(names.CAPACITY): text for key, text in annotations.items() if key.startswith(names.CAPACITY)
+    }
+    allocatable = {}
+    for key, resource in (_CAPACITY_ANNOTATIONS | {"gpu-count": said.get("gpu-type", keys.GPU)}).items():
+        if key in said:
+            with reading(names.CAPACITY + key):
+                allocatable[resource] = parse_quantity(resource, said[key])
+    machine_labels = parse_labels((group.owner.template.get("metadata") or {}).get("labels"))
+    labels = {key: value for key, value in machine_labels.items() if _reaches_the_node(key)}
+    with reading(names.CAPACITY + "labels"):
+        labels |= dict(map(_parse_label, _items(said.get("labels", ""))))
+    with reading(names.CAPACITY + "taints"):
+        taints = tuple(map(_parse_taint, _items(said.get("taints", ""))))
+    lasting = [taint for taint in group.owner.machine_spec.get("taints") or () if taint.get("propagation") == "Always"]
+    return _Shape(allocatable, labels, tuple(dict.fromkeys(taints + parse_taints(lasting))))
+
+
+def _reaches_the_node(label: str) -> bool:
+    domain = label.partition("/")[0]
+    return domain == "node-role.kubernetes.io" or f".{domain}".endswith(_PROPAGATED_DOMAINS)
+
+
+def _items(text: str) -> list[str]:
+    return [item.strip() for item in text.split(",") if item.strip()]
+
+
+def _parse_label(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not (key and equals):
+        raise InputError(f"{text[:60]!r} is not KEY=VALUE")
+    return key, value
+
+
+def _parse_taint(text: str) -> Taint:
+    pair, _, effect = text.rpartition(":")
+    key, _, value = pair.partition("=")
+    if not key or effect not in _EFFECTS:
+        raise InputError(f"{text[:60]!r} is not KEY=VALUE:EFFECT, with one of {', '.join(_EFFECTS)}")
+    return Taint(key, effect, value)

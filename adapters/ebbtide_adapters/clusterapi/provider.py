@@ -1,0 +1,190 @@
+"""The CloudProvider. Whatever must outlive a call is on Cluster API's objects, not in memory."""
+
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import TypeVar
+
+import anyio
+from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt, wait_random_exponential
+
+from ebbtide.model.errors import InputError
+from ebbtide.model.kinds import NODE, Manifest
+from ebbtide.model.offering import Instance, LaunchRequest, Offering
+from ebbtide.ports import Cluster, InsufficientCapacity, NotFound, ProviderError, ProviderUnavailable
+from ebbtide_adapters.clusterapi.group import Group
+from ebbtide_adapters.clusterapi.management import Management, Outdated, calling
+from ebbtide_adapters.clusterapi.offerings import from_nodes, from_template
+from ebbtide_adapters.clusterapi.scaling import Scaler
+
+T = TypeVar("T")
+
+_SAMPLED_NODES = 3
+
+
+class ClusterApiProvider:
+    def __init__(
+        self, management: Management, workload: Cluster | None, catalog: Sequence[Offering], *, read_only: bool
+    ) -> None:
+        self._management, self._workload, self._catalog, self._read_only = management, workload, catalog, read_only
+        self._scaler = Scaler(management)
+        self._writing = anyio.Lock()  # only spares us conflicts with ourselves; resource versions make writes safe
+        self._prices: dict[str, float | None] = {}
+
+    async def offerings(self) -> Sequence[Offering]:
+        groups, _ = await self._management.read()
+        return [offering for group in groups if (offering := await self._offering(group))]
+
+    async def instances(self) -> Sequence[Instance]:
+        # Cluster API deletes the Node too, so after a crash nobody may call `terminate` to finish a removal.
+        groups = (await self._management.read())[0] if self._read_only else await self._exclusively(self._settled)
+        for group in groups:
+            if group.name not in self._prices:
+                await self._offering(group)
+        return [instance for group in groups for instance in self._instances(group)]
+
+    async def drifted(self) -> Mapping[str, str]:
+        groups, _ = await self._management.read()
+        machines = ((group, machine) for group in groups for machine in group.machines if machine.provider_id)
+        return {machine.provider_id: drift for group, machine in machines if (drift := group.drift(machine))}
+
+    async def launch(self, request: LaunchRequest) -> Instance:
+        return await self._exclusively(partial(self._launch, request))
+
+    async def cancel(self, token: str) -> None:
+        await self._exclusively(partial(self._cancel, token))
+
+    async def terminate(self, provider_id: str) -> bool:
+        return await self._exclusively(partial(self._terminate, provider_id))
+
+    async def _exclusively(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        """Run a read and its writes, again from the read if an object changed in between."""
+        retrying = AsyncRetrying(
+            retry=retry_if_exception_type(Outdated),
+            wait=wait_random_exponential(multiplier=0.05, max=1),
+            stop=stop_after_attempt(8),
+            sleep=anyio.sleep,
+            reraise=True,
+        )
+        async with self._writing:
+            return await retrying(attempt)
+
+    async def _settled(self) -> list[Group]:
+        """The groups, after taking every removal as far as it can go now."""
+        while True:
+            groups, _ = await self._management.read()
+            if not any([await self._scaler.advance(group) for group in groups]):
+                return groups
+
+    async def _launch(self, request: LaunchRequest) -> Instance:
+        token, groups = request.token, await self._settled()
+        group = next((found for found in groups if found.knows(token)), None)
+        if group is None:
+            await self._scaler.grow(_group_with_room(groups, request.offering), token)
+            return Instance("", token)
+        if token not in group.claims:
+            for finished in group.machines:
+                if finished.token == token and finished.provider_id:
+                    return Instance(finished.provider_id, token, terminating=finished.leaving)
+            raise InsufficientCapacity(f"the launch {token} in {group.owner} has ended without a machine")
+        machine = group.claims[token]
+        if machine is None:
+            return Instance("", token)
+        if not machine.provider_id and machine.failure:
+            await self._scaler.withdraw(group, token)
+            with suppress(Outdated):  # a later call finishes the removal, and this one must report the cause
+                await self._settled()
+            raise InsufficientCapacity(f"{group.owner} could not start {machine}: {machine.failure}")
+        if not machine.token:
+            await self._scaler.stamp(machine, token)
+        if machine.provider_id:
+            await self._scaler.close(group, token)
+        return Instance(machine.provider_id, token)
+
+    async def _cancel(self, token: str) -> None:
+        for group in await self._settled():
+            if token not in group.claims:
+                continue
+            machine = group.claims[token]
+            if machine and machine.provider_id:
+                await self._scaler.stamp(machine, token)
+                await self._scaler.close(group, token)
+            else:
+                await self._scaler.withdraw(group, token)
+                await self._settled()
+
+    async def _terminate(self, provider_id: str) -> bool:
+        groups, machines = await self._management.read()
+        machine = next((found for found in machines if provider_id and found.provider_id == provider_id), None)
+        if machine and not machine.leaving:
+            group = next((found for found in groups if any(member is machine for member in found.machines)), None)
+            if group is None:
+                raise ProviderError(f"{machine} is in no group with valid minimum and maximum size annotations")
+            if hold := group.hold_on(machine):
+                raise ProviderUnavailable(f"{machine} cannot be removed yet: {hold}")
+            if not group.quota.spare:
+                raise ProviderError(group.quota.detail)
+            await self._scaler.choose(machine, _tokens(group).get(machine.uid, ""))
+        await self._settled()
+        return machine is None
+
+    def _instances(self, group: Group) -> Iterator[Instance]:
+        tokens = _tokens(group)
+        for machine in group.machines:
+            if machine.provider_id:
+                yield Instance(
+                    machine.provider_id,
+                    tokens.get(machine.uid, machine.token),
+                    price=None if group.drift(machine) else self._prices[group.name],
+                    hold="" if machine.leaving else group.hold_on(machine),
+                    quotas=(group.quota,),
+                    terminating=machine.leaving,
+                )
+        for token, claimed in group.claims.items():
+            if not (claimed and claimed.provider_id):
+                yield Instance("", token)
+
+    async def _offering(self, group: Group) -> Offering | None:
+        try:
+            if nodes := await self._sample_nodes(group):
+                offering = from_nodes(group, nodes, self._catalog)
+            else:
+                template = await self._management.infrastructure_template(group.owner)
+                offering = from_template(group, template, self._catalog)
+        except InputError as error:
+            self._management.warn(f"{group.owner} will not be grown: {error}")
+            offering = None
+        self._prices[group.name] = offering.price if offering else None
+        return offering
+
+    async def _sample_nodes(self, group: Group) -> list[Manifest]:
+        """A few Ready nodes that were made from the group's present template."""
+        if self._workload is None:
+            return []
+        current = [found for found in group.machines if found.node_name and not (found.leaving or group.drift(found))]
+        nodes = []
+        for machine in current[:_SAMPLED_NODES]:
+            with calling("get", NODE), suppress(NotFound):
+                node = await self._workload.get(NODE, machine.node_name)
+                if node.get("spec", {}).get("providerID") == machine.provider_id and _is_ready(node):
+                    nodes.append(node)
+        return nodes
+
+
+def _group_with_room(groups: Sequence[Group], offering: Offering) -> Group:
+    group = next((found for found in groups if found.name == offering.group), None)
+    if group is None:
+        raise InsufficientCapacity(f"{offering.group or 'the offering'} is not a node group of this cluster")
+    if not group.available:
+        raise InsufficientCapacity(group.hold or f"{group.owner} is at its maximum size of {group.maximum}")
+    return group
+
+
+def _tokens(group: Group) -> dict[str, str]:
+    """The tokens of unfinished launches, by their Machine's UID."""
+    return {machine.uid: token for token, machine in group.claims.items() if machine}
+
+
+def _is_ready(node: Manifest) -> bool:
+    conditions = node.get("status", {}).get("conditions") or ()
+    return any(condition["type"] == "Ready" and condition["status"] == "True" for condition in conditions)

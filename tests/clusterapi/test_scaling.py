@@ -1,0 +1,246 @@
+"""Growing and shrinking exactly once, whatever happens in between."""
+
+import contextlib
+
+import pytest
+
+from ebbtide.model.offering import LaunchRequest
+from ebbtide.ports import InsufficientCapacity, ProviderError, ProviderUnavailable
+from ebbtide_adapters.clusterapi import names
+
+pytestmark = [pytest.mark.real, pytest.mark.anyio]
+
+
+async def request_of(provider, token="token-1"):
+    return LaunchRequest(token, "default", (await provider.offerings())[0])
+
+
+async def launched(provider, capi, request):
+    for _ in range(6):
+        if provider_id := (await provider.launch(request)).provider_id:
+            return provider_id
+        capi.step()
+    raise AssertionError("the launch got no machine")
+
+
+async def terminated(provider, capi, provider_id):
+    for _ in range(6):
+        if await provider.terminate(provider_id):
+            return capi.settle()
+        capi.step()
+    raise AssertionError("the machine stayed")
+
+
+def name_of(provider_id):
+    return provider_id.removeprefix("test://")
+
+
+def is_paused(capi):
+    return names.PAUSED in capi.get(capi.DEPLOYMENT, "workers")["metadata"]["annotations"]
+
+
+@pytest.mark.parametrize("write", [1, 2, 3])
+async def test_a_launch_grows_the_group_once_whichever_reply_is_lost(write, capi, api, opened, provider):
+    capi.add_group(size=1)
+    request = await request_of(provider)
+    api.lose_reply_to = write
+
+    with pytest.raises(ProviderUnavailable):
+        await launched(provider, capi, request)
+    async with opened() as restarted:
+        new = await launched(restarted, capi, request)
+
+    capi.settle()
+    assert capi.provider_ids()[1:] == [new]
+    assert capi.replicas() == 2
+
+
+@pytest.mark.parametrize("write", [1, 2, 3, 4])
+async def test_a_removal_shrinks_the_group_once_whichever_reply_is_lost(write, capi, api, opened, provider):
+    capi.add_group(size=3)
+    first, chosen, last = capi.provider_ids()
+    api.lose_reply_to = write
+
+    with pytest.raises(ProviderUnavailable):
+        await terminated(provider, capi, chosen)
+    capi.settle()
+    async with opened() as restarted:
+        await terminated(restarted, capi, chosen)
+
+    assert capi.provider_ids() == [first, last]
+    assert capi.replicas() == 2
+
+
+@pytest.mark.parametrize("write", [None, 1, 2, 3])
+async def test_removing_a_new_machine_spares_the_outdated_ones(write, capi, api, opened, provider):
+    capi.add_group(size=2)
+    outdated = capi.provider_ids()
+    capi.change_template()
+    new = await launched(provider, capi, await request_of(provider))
+    api.lose_reply_to = write and api.writes + write
+    api.after_write = capi.settle
+
+    with contextlib.suppress(ProviderUnavailable):
+        await provider.terminate(new)
+    async with opened() as restarted:
+        await restarted.instances()  # the Node may be gone by now, and then nobody calls terminate
+
+    capi.settle()
+    assert capi.provider_ids() == outdated
+    assert capi.replicas() == 2
+    assert not is_paused(capi)
+
+
+async def test_a_deployment_stays_paused_until_its_set_is_seen_to_shrink(capi, provider):
+    capi.add_group(size=2)
+    capi.change_template()
+    chosen = capi.provider_ids()[1]
+
+    await provider.terminate(chosen)
+    assert is_paused(capi)
+    assert not any(instance.hold for instance in await provider.instances())
+
+    await terminated(provider, capi, chosen)
+    assert not is_paused(capi)
+
+
+@pytest.mark.parametrize("controllers", ["idle", "only the deployment's", "all"])
+async def test_a_cancelled_launch_spares_the_outdated_machines(controllers, capi, provider):
+    capi.add_group(size=1)
+    outdated = capi.provider_ids()
+    capi.change_template()
+    capi.stalled = True
+    await provider.launch(await request_of(provider))
+    if controllers == "all":
+        capi.settle()
+    elif controllers != "idle":
+        capi.patch(capi.SET, capi.list(capi.SET)[-1]["metadata"]["name"], {"spec": {"replicas": 1}})
+
+    await provider.cancel("token-1")
+    capi.settle()
+    instances = await provider.instances()
+    capi.settle()
+
+    assert [instance.provider_id for instance in instances] == outdated == capi.provider_ids()
+    assert capi.replicas() == len(capi.list(capi.MACHINE)) == 1
+    assert not is_paused(capi)
+
+
+async def test_a_launch_that_someone_else_took_back_is_not_taken_back_again(capi, provider):
+    capi.add_group(size=2)
+    await provider.launch(await request_of(provider))
+    capi.patch(capi.DEPLOYMENT, "workers", {"spec": {"replicas": 2}})
+
+    await provider.cancel("token-1")
+
+    assert capi.replicas() == 2
+    assert not any(instance.token for instance in await provider.instances())
+
+
+async def test_another_autoscalers_change_between_our_read_and_write_is_kept(capi, api, provider):
+    capi.add_group(size=1)
+    request = await request_of(provider)
+
+    def scale_up_once():
+        api.before_write = lambda: None
+        capi.patch(capi.DEPLOYMENT, "workers", {"spec": {"replicas": 3}})
+
+    api.before_write = scale_up_once
+    await launched(provider, capi, request)
+
+    assert capi.replicas() == 4
+    assert sorted(instance.token for instance in await provider.instances()) == ["", "", "", "token-1"]
+
+
+async def test_a_launch_follows_a_machine_that_is_remediated_before_it_starts(capi, provider):
+    capi.add_group(size=0)
+    request = await request_of(provider)
+    capi.stalled = True
+    await provider.launch(request)
+    capi.settle()
+    await provider.launch(request)
+    [stuck] = capi.list(capi.MACHINE)
+    capi.plane.delete(capi.MACHINE, stuck["metadata"]["name"], capi.namespace)
+    capi.stalled = False
+
+    assert name_of(await launched(provider, capi, request)) != stuck["metadata"]["name"]
+    assert capi.replicas() == 1
+
+
+async def test_a_token_whose_machine_is_gone_makes_no_second_one(capi, provider):
+    capi.add_group(size=0)
+    request = await request_of(provider)
+    await terminated(provider, capi, await launched(provider, capi, request))
+
+    with pytest.raises(InsufficientCapacity, match="has ended"):
+        await provider.launch(request)
+    assert capi.replicas() == 0
+
+
+async def test_a_passing_infrastructure_error_is_waited_out(capi, provider):
+    capi.add_group(size=0)
+    request = await request_of(provider)
+    capi.failure = {"conditions": [{"type": "InfrastructureReady", "status": "False", "reason": "WaitingForBootstrap"}]}
+    await provider.launch(request)
+    capi.settle()
+
+    assert (await provider.launch(request)).provider_id == ""
+    assert capi.replicas() == 1
+
+
+async def test_a_group_at_its_minimum_refuses_a_removal(capi, api, provider):
+    capi.add_group(size=2, bounds=(2, 4))
+
+    with pytest.raises(ProviderError, match="MachineDeployment workers may not shrink below its minimum size of 2"):
+        await provider.terminate(capi.provider_ids()[0])
+    assert api.writes == 0
+
+
+async def test_a_machine_that_someone_else_deletes_costs_no_replica(capi, provider):
+    capi.add_group(size=2)
+    victim = capi.provider_ids()[0]
+    capi.plane.delete(capi.MACHINE, name_of(victim), capi.namespace)
+
+    await terminated(provider, capi, victim)
+
+    assert capi.replicas() == len(capi.provider_ids()) == 2
+
+
+async def test_a_machine_marked_by_someone_else_holds_its_siblings(capi, provider):
+    capi.add_group(size=2)
+    marked, sibling = capi.provider_ids()
+    capi.annotate(capi.MACHINE, name_of(marked), {names.DELETE_MACHINE: "yes"})
+
+    with pytest.raises(ProviderUnavailable, match="could be removed in its place"):
+        await provider.terminate(sibling)
+    assert [bool(instance.hold) for instance in await provider.instances()] == [False, True]
+
+
+async def test_a_machine_outside_every_group_is_not_listed_and_not_reported_gone(capi, provider):
+    capi.add_group(size=1, bounds=())
+
+    assert await provider.instances() == []
+    with pytest.raises(ProviderError, match="is in no group"):
+        await provider.terminate(capi.provider_ids()[0])
+
+
+async def test_a_machine_set_without_a_deployment_is_a_group(capi, provider):
+    capi.add_group(size=2, kind=capi.SET)
+    kept, chosen = capi.provider_ids()
+
+    new = await launched(provider, capi, await request_of(provider))
+    await terminated(provider, capi, chosen)
+
+    assert capi.provider_ids() == [kept, new]
+    assert capi.get(capi.SET, "workers")["spec"]["replicas"] == 2
+
+
+async def test_a_read_only_provider_leaves_an_unfinished_removal_alone(capi, api, opened):
+    capi.add_group(size=1)
+    capi.annotate(capi.MACHINE, name_of(capi.provider_ids()[0]), {names.DELETE_MACHINE: names.OURS})
+
+    async with opened(read_only=True) as provider:
+        [instance] = await provider.instances()
+
+    assert instance.terminating
+    assert api.writes == 0
