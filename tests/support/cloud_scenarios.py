@@ -19,8 +19,9 @@ import yaml
 
 from ebbtide.model import keys
 from ebbtide.model.kinds import NODE, POD
+from ebbtide.ports import Clock
 from ebbtide_adapters import testing
-from ebbtide_adapters.fake import Kubelets
+from ebbtide_adapters.fake.kubelets import Kubelets
 from ebbtide_adapters.files import write_catalog
 from ebbtide_adapters.kubernetes import connect
 
@@ -239,7 +240,7 @@ async def play(scenario, plane, cloud):
     stage = Stage(plane, cloud)
     try:
         async with connect(str(plane.kubeconfig)) as cluster, anyio.create_task_group() as tasks:
-            tasks.start_soon(Kubelets(cluster).run)
+            tasks.start_soon(Kubelets(cluster, Clock(), pod_start=0, serves=lambda node: True).run)
             await scenario(stage)
             tasks.cancel_scope.cancel()
     finally:

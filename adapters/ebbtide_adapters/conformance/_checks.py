@@ -144,7 +144,7 @@ async def a_launch_beside_a_termination_gets_a_new_machine(trial: Trial) -> None
     await trial.provider.terminate(leaving)
     arriving = await trial.launched(request)
     await trial.terminated(leaving)
-    expect(arriving != leaving, "a launch must not claim a leaving machine")
+    expect(arriving != leaving, "a launch must not claim a leaving machine, nor reuse its provider ID")
     await trial.expect_added([arriving], "a launch and a termination must not cancel out")
 
 
