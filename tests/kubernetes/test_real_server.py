@@ -1,20 +1,16 @@
-from pathlib import Path
-
 import anyio.to_thread
 import pytest
-import yaml
 
 from ebbtide.model.kinds import NODE, POOL
 from ebbtide.ports import ClusterUnavailable
 from ebbtide_adapters.kubernetes import Timing, connect
 from ebbtide_adapters.testing import node, pool
+from tests.support.chart import POOL_CRD
 from tests.support.observer import watching
 from tests.support.plane import CRD
 from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.anyio, pytest.mark.real]
-
-POOL_CRD = yaml.safe_load((Path(__file__).parents[2] / "deploy/helm/ebbtide/crds/nodepools.yaml").read_text())
 
 
 @pytest.fixture

@@ -56,9 +56,6 @@ spec:
             {{- range $key, $value := .Values.provider.options }}
             - {{ printf "--provider-option=%s=%s" $key (include "ebbtide.text" $value) | quote }}
             {{- end }}
-            {{- if .Values.catalog }}
-            - --catalog=/etc/ebbtide/catalog.csv
-            {{- end }}
             - --listen=:{{ .Values.port }}
           env:
             - name: EBBTIDE_DRY_RUN
@@ -76,6 +73,11 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: spec.nodeName
+            {{- if .Values.catalog }}
+            # Not a flag, so that commands run with kubectl exec have the prices too.
+            - name: EBBTIDE_CATALOG
+              value: /etc/ebbtide/catalog.csv
+            {{- end }}
             {{- range $flag, $value := .Values.settings }}
             {{- $name := snakecase $flag | upper }}
             {{- if has $name (list "DRY_RUN" "LEADER_ELECT" "NAMESPACE" "IDENTITY" "OWN_NODE") }}

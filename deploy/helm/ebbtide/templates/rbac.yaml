@@ -56,6 +56,22 @@ rules:
     resources: [nodes/status, pods/status]
     verbs: [patch]
   {{- end }}
+  {{- /* With a kubeconfig of its own, the provider calls the management cluster as someone else. */}}
+  {{- if and (eq .Values.provider.name "clusterapi") (not .Values.provider.options.kubeconfig) }}
+  - apiGroups: [cluster.x-k8s.io]
+    resources: [clusters]
+    verbs: [get]
+  - apiGroups: [cluster.x-k8s.io]
+    resources: [machinedeployments, machinesets]
+    verbs: [list{{ if $acts }}, patch{{ end }}]
+  - apiGroups: [cluster.x-k8s.io]
+    resources: [machines]
+    verbs: [list{{ if $acts }}, patch, delete{{ end }}]
+  # Machine templates, whose kinds differ for each infrastructure provider.
+  - apiGroups: [infrastructure.cluster.x-k8s.io]
+    resources: ["*"]
+    verbs: [get]
+  {{- end }}
   {{- with .Values.extraRules }}
   {{- toYaml . | nindent 2 }}
   {{- end }}
