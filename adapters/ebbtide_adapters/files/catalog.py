@@ -3,6 +3,7 @@
 import csv
 import re
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import TextIO, TypeVar
 
 from ebbtide.model import keys
@@ -11,13 +12,17 @@ from ebbtide.model.offering import ON_DEMAND, RESERVED, SPOT, Offering
 from ebbtide.model.units import format_quantity, parse_quantity
 from ebbtide_adapters.files.catalog_table import COLUMNS, RESOURCE_PREFIX, Row, Table, read_table
 from ebbtide_adapters.files.sources import MIB, blaming, decode, read_bytes
-from ebbtide_adapters.files.spreadsheet_numbers import NumberStyle
+from ebbtide_adapters.files.spreadsheet_numbers import decimal_marks, plain_number
 
 T = TypeVar("T")
 
 MAX_CATALOG_BYTES = 64 * MIB
 
 _RESOURCE_COLUMNS = {"cpu": "cpu", "memory": "memory", "pods": "pods", "gpus": keys.GPU}
+_COUNTS = ("pods", "gpus")
+_SMALL_UNIT = re.compile(r"\d\s?(m|[KM]iB?)$")
+_GIBIBYTES_WITH_POINT = re.compile(r"\d+\.\d+[GT]i?")
+_SPACE_BEFORE_UNIT = re.compile(r"\s(?=[A-Za-z]+$)")
 _CAPACITY_TYPES = {"ondemand": ON_DEMAND, "spot": SPOT, "reserved": RESERVED}
 _ARCHITECTURES = {"x86_64": "amd64", "x86-64": "amd64", "x64": "amd64", "aarch64": "arm64"}
 _LABEL_VALUE = re.compile(r"[A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?", re.ASCII)
@@ -28,7 +33,8 @@ _PRICE = re.compile(
 )
 _CURRENCY_CODES = {"$": "USD", "US$": "USD", "€": "EUR", "£": "GBP", "₹": "INR"}
 _NO_VALUE = ("", "-", "n/a")
-_LEAST_BYTES = 64 * MIB
+_LEAST_MEMORY = 64 * MIB
+_LONGEST_CELL = 100
 _MOST_PLAUSIBLE_CORES = 512
 
 
@@ -76,8 +82,11 @@ def _resource_of(column: str) -> str | None:
 
 
 def _cell(row: Row, column: str, read: Callable[[str], T]) -> T:
+    cell = row.cells.get(column, "")
     try:
-        return read(row.cells.get(column, ""))
+        if len(cell) > _LONGEST_CELL:
+            raise InputError(f"is longer than the limit of {_LONGEST_CELL} characters")
+        return read(cell)
     except InputError as error:
         error.subject, error.field = f"line {row.line}", f"column {column}"
         raise
@@ -87,12 +96,9 @@ class _RowReader:
     """Holds what the rows of one file share: the style of numbers, the unit of memory and the currency."""
 
     def __init__(self, table: Table) -> None:
-        self._numbers = NumberStyle(
-            cell
-            for row in table.rows
-            for column, cell in row.cells.items()
-            if column == "price" or _resource_of(column)
-        )
+        numeric = [column for column in table.columns if column == "price" or _resource_of(column)]
+        self._column_marks = {name: decimal_marks({row.cells.get(name, "") for row in table.rows}) for name in numeric}
+        self._file_marks = frozenset[str]().union(*self._column_marks.values())
         self._memory_unit = table.memory_unit
         self._currency = ""
 
@@ -108,57 +114,59 @@ class _RowReader:
 
     def _allocatable(self, row: Row) -> dict[str, int]:
         memory = _cell(row, "memory", self._memory)
-        cpu = _cell(row, "cpu", lambda cell: self._cpu(cell, memory))
-        amounts = {"cpu": cpu, "memory": memory, "pods": _cell(row, "pods", lambda cell: self._count(_filled(cell)))}
+        cpu = _cell(row, "cpu", partial(self._cpu, memory))
+        amounts = {"cpu": cpu, "memory": memory, "pods": _cell(row, "pods", partial(self._amount, "pods"))}
         for column, cell in row.cells.items():
             name = _resource_of(column)
-            if name and name not in amounts and cell.lower() not in _NO_VALUE:
-                read = self._count if name == keys.GPU else self._amount
-                if amount := _cell(row, column, read):
-                    amounts[name] = amount
+            filled = name not in amounts and cell.lower() not in _NO_VALUE
+            if name and filled and (amount := _cell(row, column, partial(self._amount, column))):
+                amounts[name] = amount
         return amounts
 
-    def _quantity(self, cell: str) -> str:
+    def _plain(self, column: str, cell: str) -> str:
+        # A spreadsheet takes `1.875Gi` for text and leaves its point alone, whatever it does to the other columns.
+        untouched = _GIBIBYTES_WITH_POINT.fullmatch(cell)
+        marks = self._column_marks[column] or (frozenset() if untouched else self._file_marks)
+        return plain_number(cell, marks, thousands_likely=column in _COUNTS or bool(_SMALL_UNIT.search(cell)))
+
+    def _quantity(self, column: str, cell: str) -> str:
         """In Kubernetes' spelling: `15,5 GiB` becomes `15.5Gi`."""
-        quantity = re.sub(r"\s+(?=[A-Za-z]+$)", "", self._numbers.plain(_filled(cell)))
+        quantity = _SPACE_BEFORE_UNIT.sub("", self._plain(column, _filled(cell)))
         if unit := re.search(r"(?<=\d)([KMGT])B$", quantity, re.IGNORECASE):
             letter = unit[1].upper()
-            raise InputError(f"{cell[:60]!r} is ambiguous; write {letter}i for powers of 1024, or give bytes")
+            raise InputError(f"{cell!r} is ambiguous; write {letter}i for powers of 1024, or give bytes")
         return re.sub(r"([kmgtp])ib?$", lambda unit: f"{unit[1].upper()}i", quantity, flags=re.IGNORECASE)
 
-    def _amount(self, cell: str) -> int:
-        return parse_quantity("", self._quantity(cell))
-
-    def _count(self, cell: str) -> int:
-        thousandths = parse_quantity("cpu", self._quantity(cell))
-        if thousandths % 1000:
-            raise InputError(f"{cell[:60]!r} is not a whole number")
-        return thousandths // 1000
+    def _amount(self, column: str, cell: str) -> int:
+        quantity = self._quantity(column, cell)
+        if column in _COUNTS and parse_quantity("cpu", quantity) % 1000:  # cpu is the one resource with fractions
+            raise InputError(f"{cell!r} is not a whole number")
+        return parse_quantity(column, quantity)
 
     def _memory(self, cell: str) -> int:
-        quantity = self._quantity(cell)
+        quantity = self._quantity("memory", cell)
         bare = quantity[-1].isdigit()
         amount = parse_quantity("memory", quantity + self._memory_unit if bare else quantity)
-        if bare and not self._memory_unit and amount < _LEAST_BYTES:
+        if amount >= _LEAST_MEMORY:
+            return amount
+        if bare and not self._memory_unit:
             raise InputError(f"{cell!r} would be {amount} bytes; did you mean {quantity}Gi or {quantity}Mi?")
-        if amount < MIB:
-            raise InputError(f"{cell!r} is less than 1Mi; the units are Mi and Gi")
-        return amount
+        raise InputError(f"{cell!r} would be less than {_LEAST_MEMORY // MIB}Mi; check its unit")
 
-    def _cpu(self, cell: str, memory: int) -> int:
-        quantity = self._quantity(cell)
+    def _cpu(self, memory: int, cell: str) -> int:
+        quantity = self._quantity("cpu", cell)
         thousandths = parse_quantity("cpu", quantity)
         cores = thousandths // 1000
-        if cores > _MOST_PLAUSIBLE_CORES and memory < cores * _LEAST_BYTES:
+        if cores > _MOST_PLAUSIBLE_CORES and memory < cores * _LEAST_MEMORY:
             raise InputError(f"{cell!r} would be {cores} cores; did you mean {quantity.rstrip('M')}m?")
         return thousandths
 
     def _price(self, cell: str) -> float | None:
         if cell.lower() in _NO_VALUE:
             return None
-        match = _PRICE.fullmatch(self._numbers.plain(cell))
+        match = _PRICE.fullmatch(self._plain("price", cell))
         if not match:
-            raise InputError(f"{cell[:60]!r} is not a price of 0 or more, such as 0.096; leave it empty if unknown")
+            raise InputError(f"{cell!r} is not a price of 0 or more, such as 0.096; leave it empty if unknown")
         if sign := match["before"] or match["after"]:
             currency = _CURRENCY_CODES.get(sign, sign)
             if self._currency not in ("", currency):
@@ -187,7 +195,7 @@ def _filled(cell: str) -> str:
 def _label_value(cell: str) -> str:
     if cell and not _LABEL_VALUE.fullmatch(cell):
         raise InputError(
-            f"{cell[:70]!r} is not a label value: at most 63 letters and digits, with '-', '_' or '.' between them"
+            f"{cell!r} is not a label value: at most 63 letters and digits, with '-', '_' or '.' between them"
         )
     # Spreadsheets take `true` for a boolean and save it in capitals.
     return cell.lower() if cell in ("TRUE", "FALSE") else cell
@@ -196,5 +204,5 @@ def _label_value(cell: str) -> str:
 def _capacity_type(cell: str) -> str:
     capacity_type = _CAPACITY_TYPES.get(re.sub(r"[-_\s]", "", _filled(cell).lower()))
     if capacity_type is None:
-        raise InputError(f"{cell[:60]!r} is not one of {', '.join(_CAPACITY_TYPES.values())}")
+        raise InputError(f"{cell!r} is not one of {', '.join(_CAPACITY_TYPES.values())}")
     return capacity_type

@@ -16,6 +16,7 @@ RESOURCE_PREFIX = "resource:"
 _OPTIONAL = ("arch", "gpus")
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_ROWS = 50
+_TOTALS = ("total", "totals", "subtotal", "grandtotal", "sum")
 _SPELLINGS = {column.replace("_", ""): column for column in COLUMNS} | {
     "architecture": "arch",
     "gpu": "gpus",
@@ -26,7 +27,8 @@ _HOURLY_PRICE = re.compile(
     r"(hourly)?price(in)?(usd|eur|gbp|chf|jpy|cny|inr|cad|aud)?((per)?(hour|hr|h))?(usd|eur|gbp)?"
 )
 _MEMORY_WITH_UNIT = re.compile(r"memory(?:in)?([kmgt])ib?")
-_QUALIFIED_NAME = re.compile(r"[a-z0-9][-a-z0-9.]*/[A-Za-z0-9][-\w.]*", re.ASCII)
+_QUALIFIED_NAME = re.compile(r"([a-z0-9][-a-z0-9.]*/)?[A-Za-z0-9][-\w.]*", re.ASCII)
+_MEANT_AS_LABEL = re.compile(r"[-\w.]+/[-\w.]+|[-\w]+\.[-\w.]+/.*")
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +40,7 @@ class Row:
 
 @dataclass(frozen=True, slots=True)
 class Table:
+    columns: list[str]
     rows: list[Row]
     memory_unit: str
     """What a header such as `Memory (GiB)` says of bare numbers, or ""."""
@@ -53,7 +56,7 @@ def read_table(text: str) -> Table:
         if line > header_line and not _is_filler(cells, header)
     ]
     unit = _MEMORY_WITH_UNIT.fullmatch(_squeezed(header[columns.index("memory")]))
-    return Table(rows, f"{unit[1].upper()}i" if unit else "")
+    return Table(list(filter(None, columns)), rows, f"{unit[1].upper()}i" if unit else "")
 
 
 def _records(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
@@ -99,8 +102,8 @@ def _column(title: str) -> str:
         return "price"
     if _MEMORY_WITH_UNIT.fullmatch(squeezed):
         return "memory"
-    if _QUALIFIED_NAME.fullmatch(name := _restore_case(title)):
-        return name
+    if _MEANT_AS_LABEL.fullmatch(title):
+        return _restore_case(title)
     return _SPELLINGS.get(squeezed, "")
 
 
@@ -125,14 +128,16 @@ def _check_header(header: list[str], columns: list[str], line: int) -> None:
     for column in filter(None, columns):
         if column in seen:
             raise InputError(f"the header has the column {column} twice", subject=subject)
-        if column == RESOURCE_PREFIX:
-            raise InputError(f"the column {column} lacks the name of its resource", subject=subject)
+        if column not in COLUMNS and not _QUALIFIED_NAME.fullmatch(column.removeprefix(RESOURCE_PREFIX)):
+            raise InputError(f"the column {column[:100]!r} does not name a resource or a label", subject=subject)
         seen.add(column)
 
 
 def _is_filler(cells: list[str], header: list[str]) -> bool:
-    """A blank row, a comment, or the header again where two files were joined."""
-    return not any(cells) or cells[0].startswith("#") or [cells[0].lstrip("\ufeff"), *cells[1:]] == header
+    """A blank row, a comment, a total, or the header again where two files were joined."""
+    first = next(filter(None, cells), "")
+    is_note = cells[:1] == [first] and first.startswith("#")
+    return not first or is_note or _squeezed(first) in _TOTALS or [cells[0].lstrip("\ufeff"), *cells[1:]] == header
 
 
 def _row(line: int, cells: list[str], columns: list[str]) -> Row:

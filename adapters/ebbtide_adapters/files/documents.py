@@ -65,8 +65,9 @@ def _parse_json_stream(text: str) -> list[Any]:
 
 
 def _without_logs(text: str) -> str:
-    """`kubectl cluster-info dump` prints container logs between its lists. Their lines stay, empty, for line numbers."""
-    kept, position = [], 0
+    """`kubectl cluster-info dump` prints container logs between its lists. Blank lines keep the numbering."""
+    kept: list[str] = []
+    position = 0
     while start := _LOG_START.search(text, position):
         closing = f"==== END logs for {start[1]} ===="
         end = text.find(closing, start.end())

@@ -37,10 +37,12 @@ def _machine_labels(offering: Offering) -> dict[str, str]:
     facts = describe_ec2_type(offering.instance_type)
     if not facts:
         prefixes, facts = _AZURE_PREFIXES, describe_azure_size(offering.instance_type)
+    elif offering.allocatable.get(keys.GPU):
+        facts["gpu-manufacturer"] = "nvidia"
     if _exceeds(offering, facts):
         # Another cloud uses the same style of name for another machine.
         facts = {name: value for name, value in facts.items() if name not in ("cpu", "memory")}
-    labels = {}
+    labels: dict[str, str] = {}
     for name, value in facts.items():
         spellings = [prefix + name for prefix in prefixes]
         stated = next((offering.labels[key] for key in spellings if key in offering.labels), value)

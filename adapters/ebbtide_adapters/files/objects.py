@@ -6,11 +6,14 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 
+from ebbtide.model.control import CONTROL_NAME
 from ebbtide.model.errors import InputError
 from ebbtide.model.kinds import (
     CONFIG_MAP,
     KARPENTER_POOL,
+    POOL,
     POOL_KINDS,
     STATE_KINDS,
     Kind,
@@ -22,7 +25,6 @@ from ebbtide_adapters.files.documents import read_documents
 from ebbtide_adapters.files.legacy_pools import BETA_VERSION, convert_beta_pool
 from ebbtide_adapters.files.sources import STDIN, blaming, display_name, manifest_files
 
-CONTROL_MAP = "ebbtide-control"
 _MAX_LIST_DEPTH = 10
 _MAX_NAMED_DUPLICATES = 5
 _WANTED = frozenset((*STATE_KINDS, CONFIG_MAP))
@@ -80,6 +82,7 @@ class _Collector:
         self._warnings: list[str] = []
         self._duplicates: list[str] = []
         self._skipped: Counter[str] = Counter()
+        self._other_types: set[tuple[str, str]] = set()
         self._source = ""
 
     def snapshot(self) -> Snapshot:
@@ -139,7 +142,7 @@ class _Collector:
             self._skip(manifest)
             return
         _check_name(manifest, where)
-        if kind is CONFIG_MAP and manifest["metadata"]["name"] != CONTROL_MAP:
+        if kind is CONFIG_MAP and manifest["metadata"]["name"] != CONTROL_NAME:
             self._skipped[kind.name] += 1
             return
         identity = kind, key_of(kind, manifest)
@@ -168,8 +171,20 @@ class _Collector:
         self._skipped[kind] += 1
         if kind in _UNSUPPORTED and version.startswith("karpenter.sh/"):
             self._warn(f"skipped {version} {kind} {_name(manifest)}; {_UNSUPPORTED[kind]}")
-        elif similar := _WANTED_BY_NAME.get(kind.lower()):
-            self._warn(f"skipped {version} {kind}, which is not {similar.api_version} {similar.name}")
+        elif (version, kind) not in self._other_types:
+            self._other_types.add((version, kind))
+            _refuse_misspelt_kind(version, kind, _name(manifest))
+            if similar := _WANTED_BY_NAME.get(kind.lower()):
+                self._warn(f"skipped {version} {kind}, which is not {similar.api_version} {similar.name}")
+
+
+def _refuse_misspelt_kind(version: str, kind: str, name: str) -> None:
+    """Skipping a `Nodepool` or a `PodDisruptionBudgets` as unknown would drop what its author meant to protect."""
+    siblings = {known.name.lower(): known.name for known in STATE_KINDS if known.api_version == version}
+    close = get_close_matches(kind[:60].lower(), siblings, n=1, cutoff=0 if version == POOL.api_version else 0.85)
+    if close:
+        problem = f"{kind[:60]!r} is not a kind of {version}; did you mean {siblings[close[0]]}?"
+        raise InputError(problem, subject=name, field="kind")
 
 
 def _resembles_kubernetes(document: object) -> bool:

@@ -6,8 +6,8 @@ It is an allow-list: a field that a later Kubernetes adds is dropped until it is
 from collections.abc import Callable
 from typing import Any
 
+from ebbtide.model.control import CONTROL_NAME
 from ebbtide.model.kinds import Manifest
-from ebbtide_adapters.files.objects import CONTROL_MAP
 
 _Rule = Callable[[Any], Any]
 
@@ -186,6 +186,6 @@ def redact(manifest: Manifest) -> Manifest:
     The manifest must carry its `kind`. Of a kind that is not known, only the metadata is kept.
     """
     kind = manifest.get("kind", "")
-    is_control = kind == "ConfigMap" and manifest["metadata"].get("name") == CONTROL_MAP
+    is_control = kind == "ConfigMap" and manifest["metadata"].get("name") == CONTROL_NAME
     redacted: Manifest = (_CONTROL if is_control else _RULES.get(kind, _ANY_OBJECT))(manifest)
     return redacted

@@ -39,6 +39,8 @@ def parse_yaml(text: str) -> list[Any]:
         return list(_Builder(text).documents())
     except yaml.MarkedYAMLError as error:
         problem = ", ".join(filter(None, (error.problem, error.context)))
+        if error.problem_mark and text[error.problem_mark.index :].startswith("\t"):
+            problem = "it must be indented with spaces, not tabs"
         raise InputError(f"is not valid YAML: {problem}", field=_position(error.problem_mark)) from None
     except yaml.YAMLError:
         raise InputError("holds control characters, so it is neither JSON nor YAML; is it compressed?") from None

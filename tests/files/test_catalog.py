@@ -1,0 +1,124 @@
+import io
+
+import pytest
+
+from ebbtide.model.errors import InputError
+from ebbtide.model.offering import Offering
+from ebbtide_adapters.files import read_catalog, write_catalog
+
+HEADER = "instance_type,arch,cpu,memory,pods,gpus,zone,capacity_type,price"
+PLAIN = f"{HEADER}\nsmall,amd64,1.5,3.125Gi,20,0,a,on-demand,0.25\nlarge,arm64,7900m,30000Mi,1100,2,b,spot,1.125\n"
+SMALL = Offering(
+    "small", "a", "on-demand", 0.25, {"cpu": 1500, "memory": 3200 * 2**20, "pods": 20}, {"kubernetes.io/arch": "amd64"}
+)
+LARGE = Offering(
+    "large",
+    "b",
+    "spot",
+    1.125,
+    {"cpu": 7900, "memory": 30000 * 2**20, "pods": 1100, "nvidia.com/gpu": 2},
+    {"kubernetes.io/arch": "arm64"},
+)
+SEMICOLONS = PLAIN.replace(",", ";")
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content):
+        path = tmp_path / "catalog.csv"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read_catalog(str(path))
+
+    return read
+
+
+def edited(text, replacements):
+    for old, new in replacements.items():
+        assert old in text
+        text = text.replace(old, new)
+    return text
+
+
+FORMS = {
+    "plain": PLAIN,
+    "semicolons": "sep=;\n" + SEMICOLONS,
+    "tabs in UTF-16": PLAIN.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
+    "a BOM": PLAIN.encode("utf-8-sig"),
+    "old Mac line ends": PLAIN.replace("\n", "\r"),
+    "decimal commas": SEMICOLONS.replace(".", ","),
+    "decimal commas in prices alone": edited(SEMICOLONS, {"0.25": "0,25", "1.125": "1,125", "1.5": "1500m"}),
+    "quoted decimal commas": edited(PLAIN, {"0.25": '"0,25"', "1.125": '"1,125"'}),
+    "grouped thousands": edited(PLAIN, {"1100": '"1,100"', "30000Mi": '"30,000 MiB"', "7900m": "7 900m"}),
+    "titles, blanks and a total": f"Prices, by zone\n,,\n\n{PLAIN}\n,,,\n# checked\nTotal,,,,,,,,1.375\n",
+    "two files joined": PLAIN + PLAIN,
+    "headers in words": PLAIN.replace(HEADER, HEADER.replace("_", " ").title().replace("Price", "Price (USD/hour)")),
+    "a unit in the header": edited(PLAIN, {"memory": "Memory (GiB)", "3.125Gi": "3.125"}),
+    "padding and notes": PLAIN.replace(",", " , ").replace("\n", ",notes\n"),
+    "a margin": "".join(f",{line},,\n" for line in PLAIN.splitlines()),
+    "dollars": edited(PLAIN, {"0.25": "$0.25", "1.125": "1.125 USD"}),
+    "euros on Windows": edited(SEMICOLONS, {"0.25": "0,25 €", "1.125": "1,125 €"}).encode("cp1252"),
+    "a cloud's own words": edited(PLAIN, {"amd64": "x86_64", "on-demand": "ON_DEMAND", "spot": "Spot", "20,": "20.0,"}),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_gives_the_same_offerings(read, form):
+    assert read(FORMS[form]) == [SMALL, LARGE]
+
+
+def test_further_columns_are_resources_and_labels(read):
+    header = f"{HEADER},resource:hugepages-2Mi,Resource:Example.com/Fpga,example.com/diskType,EXAMPLE.COM/FAST"
+    full, bare = read(f"{header}\nx,,1,1Gi,9,,a,spot,,64Mi,2,NVMe,TRUE\ny,,1,1Gi,9,,a,spot,0,,0,,\n")
+    assert full.allocatable == bare.allocatable | {"hugepages-2Mi": 2**26, "example.com/fpga": 2}
+    assert (full.labels, bare.labels) == ({"example.com/diskType": "NVMe", "example.com/fast": "true"}, {})
+    assert (full.price, bare.price) == (None, 0)
+
+
+@pytest.mark.parametrize(
+    ("replacements", "message"),
+    [
+        ({"3.125Gi": "16"}, "line 2: column memory: '16' would be 16 bytes; did you mean 16Gi"),
+        ({"3.125Gi": "16 GB"}, "line 2: column memory: '16 GB' is ambiguous"),
+        ({"3.125Gi": "512m"}, "line 2: column memory: '512m' would be less than 64Mi"),
+        ({"7900m": "7900"}, "line 3: column cpu: '7900' would be 7900 cores; did you mean 7900m?"),
+        ({"7900m": ""}, "line 3: column cpu: is empty"),
+        ({"1100": "2.5"}, "line 3: column pods: '2.5' is not a whole number"),
+        ({"0.25": "-0.25"}, "line 2: column price: '-0.25' is not a price"),
+        ({"0.25": "NaN"}, "line 2: column price: 'NaN' is not a price"),
+        ({"0.25": "1e999"}, "line 2: column price: '1e999' is not a price"),
+        ({"0.25": "9" * 200}, "line 2: column price: is longer than the limit"),
+        ({"1.125": '"1,125"'}, "line 3: column price: '1,125' is ambiguous; write 1125 or 1.1250"),
+        ({"0.25": '"0,25"'}, "line 3: column price: '1.125' is ambiguous"),
+        ({"0.25": "0,25"}, "line 2: has 10 cells, but the header has 9"),
+        ({"0.25": "$0.25", "1.125": "€1.125"}, "line 3: column price: '€1.125' is in EUR"),
+        ({",1.125": ""}, "line 3: ends before the column price"),
+        ({"spot": "cheap"}, "line 3: column capacity_type: 'cheap' is not one of"),
+        ({"large": "small", "b,spot": "a,on-demand"}, "line 3: small a on-demand is also on line 2"),
+        ({"small": '"small'}, "line 2: has a quote that is not closed"),
+        ({"price": "prise"}, "line 1: the header has no column price; should 'prise' be price?"),
+        ({"price": "price per month"}, "line 1: the header has no column price"),
+        ({"gpus": "gpuz"}, "should 'gpuz' be gpus?"),
+        ({"arch": "CPU"}, "line 1: the header has the column cpu twice"),
+        ({"price": "price,resource:local disk"}, "does not name a resource or a label"),
+        ({HEADER: ""}, "has no header row"),
+    ],
+)
+def test_a_doubtful_catalog_is_refused_with_line_and_column(read, replacements, message):
+    with pytest.raises(InputError) as caught:
+        read(edited(PLAIN, replacements))
+    assert caught.value.source.endswith("catalog.csv")
+    assert message in str(caught.value)
+
+
+def test_a_written_catalog_reads_back_the_same(read):
+    allocatable = {"cpu": 250, "memory": 2**30 + 1, "pods": 8, "example.com/fpga": 1024}
+    offerings = [
+        SMALL,
+        LARGE,
+        Offering("odd", "", "reserved", None, allocatable, {"kubernetes.io/os": "windows"}),
+        Offering("odd", "a", "spot", 1e-05, allocatable),
+    ]
+    stream = io.StringIO()
+    write_catalog(iter(offerings), stream)
+    assert stream.getvalue().startswith(HEADER)
+    assert read(stream.getvalue()) == offerings
