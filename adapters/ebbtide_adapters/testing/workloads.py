@@ -154,7 +154,8 @@ def _controller(
     owner: Manifest | None = None,
     **spec: Any,
 ) -> Manifest:
-    sample = pod(name, None, *rules, **options | {"labels": {**selector, **options.get("labels", {})}})
+    options = {**options, "labels": {**selector, **options.get("labels", {})}}
+    sample = pod(name, None, *rules, **options)
     meta = sample["metadata"]
     template = {
         "metadata": {key: meta[key] for key in ("labels", "annotations") if key in meta},
@@ -167,5 +168,5 @@ def _controller(
 def _member(
     controller: Manifest, name: str, node: str | None, rules: Sequence[Manifest], options: Manifest
 ) -> Manifest:
-    labels = controller["spec"]["template"]["metadata"]["labels"]
-    return pod(name, node, *rules, **options | {"labels": labels, "owner": controller})
+    options = {**options, "labels": controller["spec"]["template"]["metadata"]["labels"], "owner": controller}
+    return pod(name, node, *rules, **options)

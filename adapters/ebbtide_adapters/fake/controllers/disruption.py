@@ -1,0 +1,121 @@
+"""Keeps the status of PodDisruptionBudgets current."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from ebbtide.model import kinds
+from ebbtide.model.kinds import Manifest
+from ebbtide.model.selectors import matches, parse_selector
+from ebbtide_adapters.fake import manifests as m
+from ebbtide_adapters.fake.api import Api
+from ebbtide_adapters.fake.controllers.agenda import Agenda, Stage
+from ebbtide_adapters.fake.controllers.owners import Owners
+from ebbtide_adapters.fake.manifests import Owner
+
+_WITHOUT_SCALE = ("DaemonSet", "Job")
+
+
+@dataclass(slots=True)
+class _Tally:
+    """The pods under one budget."""
+
+    pods: int = 0
+    healthy: int = 0
+    owners: Counter[Owner] = field(default_factory=Counter)
+    unseen_expected: int = 0
+    unseen_healthy: int = 0
+    """Pods that the budget's status counted but the snapshot left out."""
+
+    def count(self, pod: Manifest, step: int) -> None:
+        self.pods += step
+        self.healthy += step * _is_healthy(pod)
+        if owner := m.owner_of(pod):
+            self.owners[owner] += step
+            if not self.owners[owner]:
+                del self.owners[owner]
+
+
+class DisruptionBudgets:
+    def __init__(self, api: Api, agenda: Agenda, owners: Owners) -> None:
+        self._api, self._agenda, self._owners = api, agenda, owners
+        self._budgets, self._pods = api.store[kinds.PDB], api.store[kinds.POD]
+        self._tallies: dict[str, _Tally] = {}
+        self._budgets.listeners.append(self._budget_changed)
+        self._pods.listeners.append(self._pod_changed)
+
+    def loaded(self, key: str) -> None:
+        budget, tally = self._budgets.objects[key], self._tallies[key]
+        status = m.part(budget, "status")
+        if (absent := status.get("expectedPods", 0) - tally.pods) > 0:
+            tally.unseen_healthy = min(absent, max(0, status.get("currentHealthy", 0) - tally.healthy))
+            tally.unseen_expected = max(0, status["expectedPods"] - self._expected(m.part(budget, "spec"), tally))
+
+    def _budget_changed(self, key: str, old: Manifest | None, new: Manifest | None) -> None:
+        if new is None:
+            del self._tallies[key]
+            return
+        if old is None or m.part(old, "spec").get("selector") != m.part(new, "spec").get("selector"):
+            tally = self._tallies[key] = _Tally()
+            if (selector := parse_selector(m.part(new, "spec").get("selector"))) is not None:
+                for pod in self._pods.objects.values():
+                    same_namespace = pod["metadata"]["namespace"] == new["metadata"]["namespace"]
+                    if same_namespace and matches(selector, m.labels_of(pod)):
+                        tally.count(pod, 1)
+        self._agenda.add(self._report, key, Stage.STATUS)
+
+    def _pod_changed(self, _: str, old: Manifest | None, new: Manifest | None) -> None:
+        if not self._tallies or (old and new and _counted(old) == _counted(new)):
+            return
+        for pod, step in ((old, -1), (new, 1)):
+            if pod:
+                for key in self._api.budgets.matching(pod["metadata"]["namespace"], m.labels_of(pod)):
+                    self._tallies[key].count(pod, step)
+                    self._agenda.add(self._report, key, Stage.STATUS)
+
+    def _report(self, key: str) -> None:
+        if key not in self._tallies:
+            return
+        budget, tally = self._budgets.objects[key], self._tallies[key]
+        spec = m.part(budget, "spec")
+        expected, healthy = self._expected(spec, tally) + tally.unseen_expected, tally.healthy + tally.unseen_healthy
+        if spec.get("maxUnavailable") is not None:
+            desired = max(0, expected - _amount(spec["maxUnavailable"], expected))
+        else:
+            desired = _amount(spec.get("minAvailable") or 0, expected)
+        status = {
+            "observedGeneration": budget["metadata"].get("generation", 1),
+            "expectedPods": expected,
+            "currentHealthy": healthy,
+            "desiredHealthy": desired,
+            "disruptionsAllowed": max(0, healthy - desired) if expected else 0,
+            "disruptedPods": None,  # An eviction and its deletion are one step here, so each is confirmed by now.
+        }
+        self._budgets.merge(key, {"status": status})
+
+    def _expected(self, spec: Manifest, tally: _Tally) -> int:
+        if spec.get("maxUnavailable") is None and not isinstance(spec.get("minAvailable"), str):
+            return tally.pods if spec.get("minAvailable") is not None else 0
+        if any(owner.kind in _WITHOUT_SCALE for owner in tally.owners):
+            return 0  # The real controller fails here, and then allows nothing.
+        return sum(dict(map(self._scale, tally.owners)).values())
+
+    def _scale(self, owner: Owner) -> tuple[Owner, int]:
+        """The topmost controller, and how many pods it wants."""
+        controller = self._owners.get(owner)
+        if controller is None:
+            return owner, len((self._owners.pods if owner.kind == "StatefulSet" else self._owners.active)[owner])
+        parent = m.owner_of(controller)
+        return self._scale(parent) if parent and self._owners.get(parent) else (owner, m.replicas_of(controller))
+
+
+def _is_healthy(pod: Manifest) -> bool:
+    return m.is_ready(pod) and not m.is_deleting(pod)
+
+
+def _counted(pod: Manifest) -> object:
+    return _is_healthy(pod), m.is_active(pod), m.labels_of(pod), m.controller_of(pod)
+
+
+def _amount(value: int | str, total: int) -> int:
+    """A count, or a percentage that is rounded up."""
+    return -(-int(value[:-1]) * total // 100) if isinstance(value, str) and value.endswith("%") else int(value)

@@ -1,0 +1,84 @@
+"""Which pod belongs to which controller, how a controller makes pods, and the garbage collector."""
+
+from ebbtide.model import kinds
+from ebbtide.model.kinds import Manifest
+from ebbtide_adapters.fake import manifests as m
+from ebbtide_adapters.fake.api import Api
+from ebbtide_adapters.fake.controllers.agenda import Agenda
+from ebbtide_adapters.fake.manifests import Owner
+from ebbtide_adapters.fake.store import Index
+
+_CONTROLLERS = (kinds.DEPLOYMENT, kinds.REPLICA_SET, kinds.STATEFUL_SET, kinds.DAEMON_SET)
+
+
+class Owners:
+    def __init__(self, api: Api, agenda: Agenda) -> None:
+        self._api, self._agenda, pods = api, agenda, api.store[kinds.POD]
+        self._tables = {kind.name: api.store[kind] for kind in _CONTROLLERS}
+        self.pods = Index(pods, m.owner_of)
+        self.active = Index(pods, lambda pod: m.owner_of(pod) if m.is_active(pod) else None)
+        self.ready = Index(pods, lambda pod: m.owner_of(pod) if m.is_ready(pod) and m.is_active(pod) else None)
+        self.replica_sets = Index(api.store[kinds.REPLICA_SET], m.owner_of)
+        self._deleted: dict[Owner, None] = {}
+        """Controllers that were deleted and still have pods, unlike those that a snapshot merely lacks."""
+        for table in self._tables.values():
+            table.listeners.append(self._controller_changed)
+        pods.listeners.append(self._pod_changed)
+
+    def get(self, owner: Owner | None) -> Manifest | None:
+        return self._tables[owner.kind].objects.get(owner.key) if owner and owner.kind in self._tables else None
+
+    def was_deleted(self, owner: Owner) -> bool:
+        return owner in self._deleted
+
+    def _controller_changed(self, key: str, old: Manifest | None, new: Manifest | None) -> None:
+        owner = Owner((new or old or {})["kind"], key)
+        if new:
+            self._deleted.pop(owner, None)
+        else:
+            self._deleted[owner] = None
+            self._agenda.add(self._collect, f"{owner.kind} {key}")
+
+    def _pod_changed(self, _: str, old: Manifest | None, new: Manifest | None) -> None:
+        if self._deleted and old and not new and (owner := m.owner_of(old)) in self._deleted:
+            self._agenda.add(self._collect, f"{owner.kind} {owner.key}")
+
+    def _collect(self, subject: str) -> None:
+        owner = Owner(*subject.split(" ", 1))
+        if owner in self._deleted:
+            for kind, index in ((kinds.REPLICA_SET, self.replica_sets), (kinds.POD, self.active)):
+                for key in list(index[owner]):
+                    self._api.delete(kind, key)
+            if not self.pods[owner]:
+                del self._deleted[owner]
+
+
+def from_template(controller: Manifest) -> Manifest:
+    """A pod as its controller's template describes it."""
+    template, meta = m.part(controller, "spec", "template"), controller["metadata"]
+    own = {"namespace": meta["namespace"], "generateName": f"{meta['name']}-"}
+    return {
+        "metadata": {**_tags(template), **own, "ownerReferences": [m.reference_to(controller)]},
+        "spec": m.part(template, "spec"),
+    }
+
+
+def successor(pod: Manifest, controller: Manifest | None) -> Manifest:
+    """The next pod of the same controller.
+
+    It is a copy, since a template lacks what admission adds: the priority, sidecars, default requests and tolerations.
+    """
+    meta, template = pod["metadata"], m.part(controller, "spec", "template")
+    tags = _tags(pod)
+    if template:
+        tags = {"labels": m.labels_of(pod), "annotations": m.part(template, "metadata", "annotations")}
+    reference = m.controller_of(pod) or {}
+    own = {"namespace": meta["namespace"], "generateName": f"{reference['name']}-", "ownerReferences": [reference]}
+    spec = dict(pod["spec"])
+    if not m.node_of(template):
+        spec.pop("nodeName", None)
+    return {"metadata": {field: value for field, value in tags.items() if value} | own, "spec": spec}
+
+
+def _tags(manifest: Manifest) -> Manifest:
+    return {field: tags for field in ("labels", "annotations") if (tags := m.part(manifest, "metadata", field))}

@@ -1,0 +1,132 @@
+"""Small questions about manifests, and changes that share whatever they leave alone."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ebbtide.model import keys
+from ebbtide.model.kinds import Manifest
+from ebbtide.model.selectors import Labels
+from ebbtide.model.units import format_time
+
+
+class Owner(NamedTuple):
+    kind: str
+    key: str
+    """`namespace/name`."""
+
+
+def merge_patch(target: Any, patch: Any) -> Any:
+    """RFC 7386. Neither argument is changed."""
+    if not isinstance(patch, dict):
+        return patch
+    merged = dict(target) if isinstance(target, dict) else {}
+    for key, value in patch.items():
+        if value is None:
+            merged.pop(key, None)
+        else:
+            merged[key] = merge_patch(merged.get(key), value)
+    return merged
+
+
+def part(manifest: Manifest | None, *path: str) -> Manifest:
+    """The mapping at this path; empty if anything on the way is absent or null."""
+    found = manifest or {}
+    for step in path:
+        found = found.get(step) or {}
+    return found
+
+
+def labels_of(manifest: Manifest) -> Labels:
+    return manifest["metadata"].get("labels") or {}
+
+
+def controller_of(manifest: Manifest) -> Manifest | None:
+    """The owner reference that names the object's controller."""
+    for reference in manifest["metadata"].get("ownerReferences") or ():
+        if reference.get("controller"):
+            found: Manifest = reference
+            return found
+    return None
+
+
+def owner_of(manifest: Manifest) -> Owner | None:
+    reference = controller_of(manifest)
+    if reference is None:
+        return None
+    # Operators reuse names such as StatefulSet in groups of their own.
+    group = str(reference.get("apiVersion", "")).rpartition("/")[0]
+    kind = reference["kind"] if group in ("", "apps", "batch") else f"{reference['kind']}.{group}"
+    return Owner(kind, f"{manifest['metadata'].get('namespace')}/{reference['name']}")
+
+
+def reference_to(controller: Manifest) -> Manifest:
+    identity = {"name": controller["metadata"]["name"], "uid": controller["metadata"]["uid"]}
+    return {"apiVersion": controller["apiVersion"], "kind": controller["kind"], **identity, "controller": True}
+
+
+def condition_of(manifest: Manifest, name: str) -> Manifest:
+    for condition in part(manifest, "status").get("conditions") or ():
+        if condition.get("type") == name:
+            found: Manifest = condition
+            return found
+    return {}
+
+
+def conditions_with(manifest: Manifest, now: float, name: str, holds: bool, **more: str) -> list[Manifest]:
+    """The object's conditions, with this one set."""
+    others = [entry for entry in part(manifest, "status").get("conditions") or () if entry.get("type") != name]
+    return [*others, {"type": name, "status": str(holds), "lastTransitionTime": format_time(now), **more}]
+
+
+def is_ready(manifest: Manifest) -> bool:
+    return condition_of(manifest, "Ready").get("status") in ("True", True)
+
+
+def is_deleting(manifest: Manifest) -> bool:
+    return bool(manifest["metadata"].get("deletionTimestamp"))
+
+
+def taints_of(node: Manifest) -> Sequence[Manifest]:
+    return part(node, "spec").get("taints") or ()
+
+
+def has_taint(node: Manifest, key: str) -> bool:
+    return any(taint.get("key") == key for taint in taints_of(node))
+
+
+def replicas_of(controller: Manifest) -> int:
+    replicas = part(controller, "spec").get("replicas")
+    return 1 if replicas is None else int(replicas)
+
+
+def node_of(pod: Manifest) -> str:
+    return part(pod, "spec").get("nodeName") or ""
+
+
+def phase_of(pod: Manifest) -> str:
+    return part(pod, "status").get("phase") or "Pending"
+
+
+def is_terminal(pod: Manifest) -> bool:
+    return phase_of(pod) in ("Succeeded", "Failed")
+
+
+def is_active(pod: Manifest) -> bool:
+    return not is_deleting(pod) and not is_terminal(pod)
+
+
+def is_daemon(pod: Manifest) -> bool:
+    if (controller_of(pod) or {}).get("kind") == "DaemonSet":
+        return True
+    annotations = pod["metadata"].get("annotations")
+    return bool(annotations) and any(annotations.get(key) == "true" for key in keys.DAEMON_POD)
+
+
+def is_mirror(pod: Manifest) -> bool:
+    owned_by_node = (controller_of(pod) or {}).get("kind") == "Node"
+    return owned_by_node or "kubernetes.io/config.mirror" in part(pod, "metadata", "annotations")
+
+
+def is_workload(pod: Manifest) -> bool:
+    """Whether the pod needs a place elsewhere when its node goes."""
+    return not (is_daemon(pod) or is_mirror(pod) or is_terminal(pod))
