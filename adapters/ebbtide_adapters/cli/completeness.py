@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from ebbtide.model.kinds import (
     DAEMON_SET,
     DEPLOYMENT,
+    NAMESPACE,
     NODE,
     PDB,
     POD,
@@ -14,22 +15,30 @@ from ebbtide.model.kinds import (
     Kind,
     Manifest,
 )
+from ebbtide.model.units import format_time
 from ebbtide_adapters.report.wording import counted, listed
 
 ByKind = Mapping[Kind, Sequence[Manifest]]
 
+_SNAPSHOT_TAKEN = "ebbtide.dev/snapshot-taken"
 _EXAMPLES = 3
 _RUNNING_COUNTS = {DEPLOYMENT: "readyReplicas", STATEFUL_SET: "readyReplicas", DAEMON_SET: "numberReady"}
 
 
-def find_gaps(objects: ByKind, *, whole: bool) -> list[str]:
-    """`whole` says that every kind was listed in every namespace, so that absence proves nothing is there.
+def marked_whole(manifest: Manifest, now: float) -> Manifest:
+    """A snapshot annotates its Namespaces, so that it is known to leave out no kind and no namespace."""
+    if manifest["kind"] != NAMESPACE.name:
+        return manifest
+    meta = manifest["metadata"]
+    annotations = {**(meta.get("annotations") or {}), _SNAPSHOT_TAKEN: format_time(now)}
+    return {**manifest, "metadata": {**meta, "annotations": annotations}}
 
-    The objects have passed the core's readers, which vouch for the types of the fields used here.
-    """
+
+def find_gaps(objects: ByKind, *, live: bool) -> list[str]:
+    """The objects must have passed the core's readers, which vouch for the types of the fields used here."""
     if not objects.get(NODE):
         return ["no Node was read"]
-    if whole:
+    if live or any(_SNAPSHOT_TAKEN in (ns["metadata"].get("annotations") or ()) for ns in objects.get(NAMESPACE, ())):
         return []
     if not objects.get(POD):
         return ["no Pod was read, so every node looks empty"]

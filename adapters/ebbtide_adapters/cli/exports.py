@@ -9,14 +9,12 @@ import anyio
 import click
 
 from ebbtide.model.errors import InputError
-from ebbtide.model.kinds import CONFIG_MAP
 from ebbtide.model.offering import Offering
-from ebbtide.model.units import format_time
 from ebbtide.ports import Cluster
 from ebbtide.settings import Settings
 from ebbtide_adapters.cli import json_output, options
+from ebbtide_adapters.cli.completeness import marked_whole
 from ebbtide_adapters.cli.connection import Kubeconfig, list_state
-from ebbtide_adapters.cli.inputs import SNAPSHOT_MARK
 from ebbtide_adapters.cli.logs import logging_to_stderr
 from ebbtide_adapters.cli.provider_options import ProviderChoice, provider_options
 from ebbtide_adapters.files import read_catalog, redact, write_catalog
@@ -28,13 +26,8 @@ from ebbtide_adapters.files import read_catalog, redact, write_catalog
 def snapshot(kubeconfig: Kubeconfig, settings: Settings) -> None:
     """Dump what plan needs, without commands or environment values."""
     objects = kubeconfig.call(lambda cluster: list_state(cluster, settings.namespace))
-    mark = {
-        "apiVersion": CONFIG_MAP.api_version,
-        "kind": CONFIG_MAP.name,
-        "metadata": {"name": SNAPSHOT_MARK, "namespace": settings.namespace},
-        "data": {"taken": format_time(time.time())},
-    }
-    json_output.write_list([mark, *map(redact, objects)], sys.stdout.buffer)
+    now = time.time()
+    json_output.write_list([marked_whole(redact(manifest), now) for manifest in objects], sys.stdout.buffer)
 
 
 @click.command()

@@ -12,7 +12,7 @@ import click
 from ebbtide.survey import Survey
 
 from ebbtide.model.errors import InputError
-from ebbtide.model.kinds import CONFIG_MAP, NODE, POOL, POOL_KINDS, Kind, Manifest, key_of, kind_of
+from ebbtide.model.kinds import NODE, POOL, POOL_KINDS, Kind, Manifest, key_of, kind_of
 from ebbtide.model.offering import Offering
 from ebbtide.model.pool_manifest import parse_pool
 from ebbtide.ports import Clock
@@ -23,9 +23,6 @@ from ebbtide_adapters.cli.connection import Kubeconfig, list_state
 from ebbtide_adapters.cli.terminal import printable, warn
 from ebbtide_adapters.files import complete_catalog, read_catalog, read_objects
 from ebbtide_adapters.report.wording import counted
-
-SNAPSHOT_MARK = "ebbtide-snapshot"
-"""The ConfigMap by which `ebbtide snapshot` says that its dump is whole."""
 
 _DEMO = Path(__file__).with_name("demo")
 _PROBLEMS_SHOWN = 20
@@ -109,7 +106,6 @@ def load(sources: Sources, settings: Settings) -> Inputs:
     with _without_collection():
         found, source_of = _read_files(files) if files else (_read_cluster(sources.kubeconfig, settings), None)
         by_kind = _by_kind(found)
-        marked = _take_snapshot_mark(by_kind)
         if pools is not None:
             by_kind |= {kind: [] for kind in POOL_KINDS} | _by_kind(pools)
         assumed = not any(by_kind.get(kind) for kind in POOL_KINDS)
@@ -118,7 +114,7 @@ def load(sources: Sources, settings: Settings) -> Inputs:
         clock = Clock() if sources.now is None else _ShiftedClock(sources.now)
         survey = Survey(objects, offerings, settings, clock)
         _report_problems(survey.problems, source_of)
-        gaps = find_gaps(by_kind, whole=marked or not files)
+        gaps = find_gaps(by_kind, live=not files)
     counts: dict[str, int] = defaultdict(int)
     for kind, manifests in by_kind.items():
         if manifests:
@@ -176,12 +172,6 @@ def _by_kind(objects: Sequence[Manifest]) -> dict[Kind, list[Manifest]]:
         if kind := kind_of(manifests[0]):
             by_kind.setdefault(kind, []).extend(manifests)
     return by_kind
-
-
-def _take_snapshot_mark(by_kind: dict[Kind, list[Manifest]]) -> bool:
-    config_maps = by_kind.get(CONFIG_MAP, [])
-    by_kind[CONFIG_MAP] = [manifest for manifest in config_maps if manifest["metadata"]["name"] != SNAPSHOT_MARK]
-    return len(by_kind[CONFIG_MAP]) < len(config_maps)
 
 
 def _report_problems(problems: Mapping[tuple[Kind, str], InputError], source_of: SourceOf | None) -> None:

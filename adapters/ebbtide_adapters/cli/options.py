@@ -20,7 +20,7 @@ _FIELDS = {setting.name: setting for setting in dataclasses.fields(Settings)}
 DAEMON_SETTINGS = ("leader_elect", "identity", "dry_run")
 """They mean nothing offline, where a pod's environment must not turn `simulate` into a dry run."""
 
-_TYPES: dict[str, click.ParamType] = {
+_TYPES: dict[str, click.ParamType[Any]] = {
     "duration": parameters.DURATION,
     "share": parameters.SHARE,
     "number": parameters.NUMBER,

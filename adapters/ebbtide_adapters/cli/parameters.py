@@ -18,7 +18,7 @@ _PRIORITY_GROUP = re.compile(r"\s*([+-]?[0-9]{1,10})\s*:\s*([0-9]{1,10})\s*")
 _ADDRESS = re.compile(r"(?:\[([^\]]+)\]|([^:\[\]]*)):([0-9]{1,5})")
 
 
-class Parsed(click.ParamType):
+class Parsed(click.ParamType[object]):
     """Text that a function turns into a value, or refuses with an InputError."""
 
     def __init__(self, name: str, parse: Callable[[str], object]) -> None:

@@ -1,0 +1,1 @@
+../../adapters/ebbtide_adapters/cli/demo/cluster.yaml

@@ -1,0 +1,163 @@
+import json
+import os
+import subprocess
+import sys
+from importlib.metadata import version
+
+import pytest
+
+from ebbtide.model.kinds import PDB, POD, VOLUME, VOLUME_CLAIM
+from ebbtide_adapters.testing import daemonset, deployment, flatten, mounts, node, pdb, pod, pool, volume
+
+PROTECTED = {"karpenter.sh/do-not-disrupt": "true"}
+
+
+def cluster():
+    """`idle` is empty, `light` fits into `held`, and `held` must stay."""
+    return flatten(
+        [node(name) for name in ("idle", "light", "held")],
+        deployment("web", ["light"]),
+        deployment("batch", ["held"], mounts("data"), annotations=PROTECTED),
+        volume("data"),
+        daemonset("logs", ["idle", "light", "held"], namespace="kube-system"),
+        pdb("web"),
+    )
+
+
+def removed(plan):
+    return sorted(name for command in plan["commands"] for name in command["nodes"])
+
+
+def test_plan_gives_the_cost_the_commands_and_the_searches(ebbtide, inputs):
+    plan = ebbtide("plan", *inputs(cluster(), pool()), "-o", "json").json()
+    assert plan["cost"] == {"before": 0.6, "after": 0.2}
+    by_node = {command["nodes"][0]: command for command in plan["commands"]}
+    assert (by_node["idle"]["method"], by_node["idle"]["reason"]) == ("emptiness", "Empty")
+    assert by_node["light"]["placements"] == {"default/web-0": "held"}
+    assert [plan["searches"][method]["timedOut"] for method in ("multi-node", "single-node")] == [False, False]
+    assert (plan["read"]["Node"], plan["incomplete"], plan["assumedPool"]) == (3, [], False)
+
+
+def test_plan_describes_a_replacement(ebbtide, inputs):
+    plan = ebbtide("plan", *inputs(node("big", "xlarge"), deployment("web", ["big"]), pool()), "-o", "json").json()
+    (command,) = plan["commands"]
+    (new,) = command["replacements"]
+    assert (new["instanceType"], new["capacityType"], new["price"]) == ("small", "on-demand", 0.1)
+    assert command["placements"] == {"default/web-0": new["name"]}
+
+
+def test_the_text_says_what_was_read_and_what_holds_the_rest(ebbtide, inputs):
+    status, out, err = ebbtide("plan", *inputs(cluster(), pool()))
+    assert (status, err) == (0, "")
+    for part in ("5 Pods", "3 Nodes", "1 PodDisruptionBudget", "saving 0.400/h", "default/batch-0"):
+        assert part in out
+
+
+def test_without_a_pool_or_prices_plan_still_finds_an_empty_node_and_says_so(ebbtide, dump):
+    file = dump(node("idle", pool=None), node("busy", pool=None), pod("debug", "busy"))
+    result = ebbtide("plan", "-f", file, "-o", "json")
+    assert removed(result.json()) == ["idle"]
+    assert "No NodePool" in result.err
+    assert "No catalog" in result.err
+
+
+def test_the_assumed_pool_covers_nodes_whose_own_pool_was_not_dumped(ebbtide, inputs):
+    file = inputs(node("idle", pool=None, labels={"karpenter.sh/nodepool": "general"}))
+    assert removed(ebbtide("plan", *file, "-o", "json").json()) == ["idle"]
+
+
+def test_pools_from_a_file_replace_those_of_the_dump(ebbtide, inputs, dump):
+    frozen = dump(pool(budgets=[{"nodes": "0"}]), name="pools.json")
+    assert removed(ebbtide("plan", *inputs(cluster(), pool()), "--pools", frozen, "-o", "json").json()) == []
+
+
+def test_now_decides_which_schedules_are_open(ebbtide, inputs):
+    flags = inputs(node("idle"), pool(budgets=[{"nodes": "0", "schedule": "0 9 * * *", "duration": "4h"}]))
+    assert removed(ebbtide("plan", *flags, "-o", "json").json()) == []
+    assert removed(ebbtide("plan", *flags, "--now", "2026-03-04T14:00:00Z", "-o", "json").json()) == ["idle"]
+
+
+@pytest.mark.parametrize(
+    ("left_out", "said"),
+    [
+        (lambda item: item["kind"] == POD.name, "no Pod was read"),
+        (lambda item: item["metadata"].get("namespace") == "kube-system", "with -A"),
+        (lambda item: item["metadata"]["name"] in ("web-0", "batch-0"), "running in default"),
+        (lambda item: item["metadata"]["name"] == "light", "1 Node that the input lacks: light"),
+        (lambda item: item["kind"] == PDB.name, "no PodDisruptionBudget"),
+        (lambda item: item["kind"] == VOLUME_CLAIM.name, "default/data"),
+        (lambda item: item["kind"] == VOLUME.name, "pv-data"),
+    ],
+)
+def test_a_partial_dump_marks_the_result_incomplete(ebbtide, inputs, left_out, said):
+    out = ebbtide("plan", *inputs([item for item in cluster() if not left_out(item)], pool())).out
+    (line,) = [line for line in out.splitlines() if line.startswith("INCOMPLETE")]
+    assert said in line
+
+
+def test_explain_answers_each_target_in_order(ebbtide, inputs):
+    flags = inputs(cluster(), pool(), node("tiny", cpu="50m", pool=None))
+    web, held, idle = ebbtide("explain", "pod/default/web-0", "node/held", "node/idle", *flags, "-o", "json").json()
+    assert (web["target"], web["rejected"]["tiny"]["filter"]) == ("pod/default/web-0", "NodeResourcesFit")
+    assert "held" in web["fits"]
+    assert (held["target"], held["verdict"], idle["verdict"]) == ("node/held", "held", "goes")
+    assert any(
+        "default/batch-0" in b["detail"] and "karpenter.sh/do-not-disrupt" in b["detail"] for b in held["blockers"]
+    )
+
+
+def test_simulate_reports_its_events_and_writes_the_final_state_and_a_page(ebbtide, inputs, tmp_path):
+    final, page = tmp_path / "final.json", tmp_path / "report.html"
+    flags = ["--for", "1h", "--final-state", final, "--report", page, "-o", "json"]
+    report = ebbtide("simulate", *inputs(cluster(), pool()), *flags).json()
+    assert (report["settled"], report["evictions"], report["launches"]) == (True, 1, 0)
+    assert (report["cost"], report["unschedulablePodSeconds"]) == ({"before": 0.6, "after": 0.2}, 0)
+    assert {event["node"] for event in report["events"] if event["event"] == "terminate"} == {"idle", "light"}
+    items = json.loads(final.read_text())["items"]
+    assert [item["metadata"]["name"] for item in items if item["kind"] == "Node"] == ["held"]
+    assert "3 → 1" in page.read_text()
+
+
+def test_a_simulation_that_is_cut_short_says_so(ebbtide, inputs):
+    assert "Not settled" in ebbtide("simulate", *inputs(cluster(), pool()), "--for", "20s").out
+
+
+def test_the_daemons_environment_does_not_make_a_simulation_a_dry_run(ebbtide, inputs, monkeypatch):
+    monkeypatch.setenv("EBBTIDE_DRY_RUN", "true")
+    assert ebbtide("simulate", *inputs(node("idle"), pool()), "-o", "json").json()["cost"]["after"] == 0
+
+
+def test_the_demo_shows_each_kind_of_decision(ebbtide):
+    plan = ebbtide("plan", "--demo", "-o", "json").json()
+    assert {command["reason"] for command in plan["commands"]} == {"Empty", "Drifted", "Underutilized"}
+    assert {entry["name"]: entry["verdict"] for entry in plan["nodes"]}["batch-1"] == "held"
+    assert plan["incomplete"] == []
+
+
+def test_catalog_writes_what_plan_reads_and_needs_no_cluster(ebbtide, catalog_file):
+    status, out, _ = ebbtide("catalog", "--provider", "fake", "--catalog", catalog_file)
+    assert (status, out.splitlines()) == (0, catalog_file.read_text().splitlines())
+
+
+def test_the_version_is_the_packages(ebbtide):
+    assert ebbtide("--version") == (0, f"ebbtide {version('ebbtide')}\n", "")
+
+
+def test_offline_commands_read_standard_input_and_import_no_network_client(dump):
+    command = [sys.executable, "-X", "importtime", "-m", "ebbtide_adapters.cli", "simulate", "-f", "-"]
+    done = subprocess.run(
+        command, input=dump(cluster(), pool()).read_text(), capture_output=True, text=True, check=True
+    )
+    assert "Nodes: 3 -> 1" in done.stdout
+    assert not {"kubernetes_asyncio", "aiohttp", "jinja2", "rich"} & set(done.stderr.split())
+
+
+def test_a_terminal_gets_progress_and_the_result_stays_clean():
+    screen, terminal = os.openpty()
+    command = [sys.executable, "-m", "ebbtide_adapters.cli", "simulate", "--demo", "-o", "json"]
+    with open(screen, "rb", buffering=0) as shown, open(terminal, "wb") as stderr:
+        done = subprocess.run(
+            command, stdout=subprocess.PIPE, stderr=stderr, env=os.environ | {"TERM": "xterm"}, check=True
+        )
+        assert b" simulated: " in shown.read(65536)
+    assert json.loads(done.stdout)["settled"]
