@@ -2,10 +2,10 @@ import secrets
 
 import pytest
 
-from ebbtide.ports import ProviderContext
+from ebbtide.ports import Clock, ProviderContext
 from ebbtide_adapters.clusterapi import open_provider
+from ebbtide_adapters.fake import FaultyCluster
 from ebbtide_adapters.kubernetes import connect
-from tests.clusterapi.faults import FaultyCluster
 from tests.clusterapi.stand_in import StandIn, install_crds
 
 
@@ -25,7 +25,7 @@ def capi(management):
 @pytest.fixture
 async def api(capi):
     async with connect(str(capi.plane.kubeconfig)) as cluster:
-        yield FaultyCluster(cluster)
+        yield FaultyCluster(cluster, Clock())
 
 
 @pytest.fixture

@@ -1,36 +1,31 @@
+"""Faults for the fake package's FaultyCluster, by the write that they strike."""
+
 from contextlib import asynccontextmanager
 
 from ebbtide.ports import ClusterUnavailable
+from ebbtide_adapters.fake import Fault
+
+WRITES = ("patch", "delete")
 
 
-class FaultyCluster:
-    """Passes calls to a real Cluster, with faults and hooks."""
+def count_writes(api):
+    return sum(call.verb in WRITES for call in api.faults.calls)
 
-    def __init__(self, cluster):
-        self._cluster, self._down = cluster, False
-        self.writes = 0
-        self.lose_reply_to = None
-        """The number of the write that takes effect, but whose reply is lost."""
-        self.before_write = self.after_write = lambda: None
 
-    @asynccontextmanager
-    async def outage(self):
-        self._down = True
-        yield
-        self._down = False
+def lose_reply(api, write, before_each_call=lambda: None):
+    """That write from now on takes effect, but its caller never hears so."""
+    unlucky = count_writes(api) + write
 
-    def __getattr__(self, verb):
-        async def call(*arguments, **options):
-            if self._down:
-                raise ClusterUnavailable("connection refused")
-            if verb in ("get", "list"):
-                return await getattr(self._cluster, verb)(*arguments, **options)
-            self.before_write()
-            reply = await getattr(self._cluster, verb)(*arguments, **options)
-            self.writes += 1
-            self.after_write()
-            if self.writes == self.lose_reply_to:
-                raise ClusterUnavailable("no reply")
-            return reply
+    def choose(call):
+        before_each_call()
+        lost = call.verb in WRITES and count_writes(api) == unlucky
+        return Fault(ClusterUnavailable("no reply"), after=True) if lost else None
 
-        return call
+    api.faults.choose = choose
+
+
+@asynccontextmanager
+async def outage(api):
+    api.faults.inject(Fault(ClusterUnavailable("connection refused")), times=None)
+    yield
+    api.faults.clear()

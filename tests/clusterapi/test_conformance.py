@@ -1,6 +1,7 @@
 import pytest
 
 from ebbtide_adapters.conformance import CHECKS, Subject
+from tests.clusterapi.faults import outage
 
 pytestmark = [pytest.mark.real, pytest.mark.anyio]
 
@@ -22,7 +23,7 @@ async def test_the_provider_conforms(check, capi, api, opened):
         patience=20,
         sell_out=awaitable(capi.sell_out),
         outdate=awaitable(capi.change_template),
-        outage=api.outage,
+        outage=lambda: outage(api),
     )
 
     await check(subject)

@@ -8,6 +8,7 @@ from ebbtide.model.selectors import Taint
 from ebbtide.ports import InsufficientCapacity, ProviderUnavailable
 from ebbtide_adapters import testing
 from ebbtide_adapters.clusterapi import names
+from tests.clusterapi.faults import count_writes
 from tests.clusterapi.stand_in import CAPACITY, TEMPLATE
 
 pytestmark = [pytest.mark.real, pytest.mark.anyio]
@@ -180,4 +181,4 @@ async def test_a_group_that_is_in_other_hands_is_left_alone(kind, name, patch, h
         await provider.launch(LaunchRequest("token-1", "default", offering))
     with pytest.raises(ProviderUnavailable, match=hold):
         await provider.terminate(instance.provider_id)
-    assert api.writes == 0
+    assert count_writes(api) == 0

@@ -1,12 +1,11 @@
 """Growing and shrinking exactly once, whatever happens in between."""
 
-import contextlib
-
 import pytest
 
 from ebbtide.model.offering import LaunchRequest
 from ebbtide.ports import InsufficientCapacity, ProviderError, ProviderUnavailable
 from ebbtide_adapters.clusterapi import names
+from tests.clusterapi.faults import WRITES, count_writes, lose_reply
 
 pytestmark = [pytest.mark.real, pytest.mark.anyio]
 
@@ -43,7 +42,7 @@ def is_paused(capi):
 async def test_a_launch_grows_the_group_once_whichever_reply_is_lost(write, capi, api, opened, provider):
     capi.add_group(size=1)
     request = await request_of(provider)
-    api.lose_reply_to = write
+    lose_reply(api, write)
 
     with pytest.raises(ProviderUnavailable):
         await launched(provider, capi, request)
@@ -59,7 +58,7 @@ async def test_a_launch_grows_the_group_once_whichever_reply_is_lost(write, capi
 async def test_a_removal_shrinks_the_group_once_whichever_reply_is_lost(write, capi, api, opened, provider):
     capi.add_group(size=3)
     first, chosen, last = capi.provider_ids()
-    api.lose_reply_to = write
+    lose_reply(api, write)
 
     with pytest.raises(ProviderUnavailable):
         await terminated(provider, capi, chosen)
@@ -71,16 +70,15 @@ async def test_a_removal_shrinks_the_group_once_whichever_reply_is_lost(write, c
     assert capi.replicas() == 2
 
 
-@pytest.mark.parametrize("write", [None, 1, 2, 3])
+@pytest.mark.parametrize("write", [1, 2, 3])
 async def test_removing_a_new_machine_spares_the_outdated_ones(write, capi, api, opened, provider):
     capi.add_group(size=2)
     outdated = capi.provider_ids()
     capi.change_template()
     new = await launched(provider, capi, await request_of(provider))
-    api.lose_reply_to = write and api.writes + write
-    api.after_write = capi.settle
+    lose_reply(api, write, before_each_call=capi.step)
 
-    with contextlib.suppress(ProviderUnavailable):
+    with pytest.raises(ProviderUnavailable):
         await provider.terminate(new)
     async with opened() as restarted:
         await restarted.instances()  # the Node may be gone by now, and then nobody calls terminate
@@ -141,11 +139,11 @@ async def test_another_autoscalers_change_between_our_read_and_write_is_kept(cap
     capi.add_group(size=1)
     request = await request_of(provider)
 
-    def scale_up_once():
-        api.before_write = lambda: None
-        capi.patch(capi.DEPLOYMENT, "workers", {"spec": {"replicas": 3}})
+    def scale_up_before_our_first_write(call):
+        if call.verb in WRITES and count_writes(api) == 1:
+            capi.patch(capi.DEPLOYMENT, "workers", {"spec": {"replicas": 3}})
 
-    api.before_write = scale_up_once
+    api.faults.choose = scale_up_before_our_first_write
     await launched(provider, capi, request)
 
     assert capi.replicas() == 4
@@ -193,7 +191,7 @@ async def test_a_group_at_its_minimum_refuses_a_removal(capi, api, provider):
 
     with pytest.raises(ProviderError, match="MachineDeployment workers may not shrink below its minimum size of 2"):
         await provider.terminate(capi.provider_ids()[0])
-    assert api.writes == 0
+    assert count_writes(api) == 0
 
 
 async def test_a_machine_that_someone_else_deletes_costs_no_replica(capi, provider):
@@ -243,4 +241,4 @@ async def test_a_read_only_provider_leaves_an_unfinished_removal_alone(capi, api
         [instance] = await provider.instances()
 
     assert instance.terminating
-    assert api.writes == 0
+    assert count_writes(api) == 0
