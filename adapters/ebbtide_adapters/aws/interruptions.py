@@ -1,0 +1,74 @@
+"""Spot interruption warnings and rebalance recommendations, which EventBridge puts on an SQS queue."""
+
+import logging
+import re
+from typing import NamedTuple
+
+import orjson
+
+from ebbtide.model.offering import Interruption
+from ebbtide.model.units import parse_time
+from ebbtide_adapters.aws.api import Api
+from ebbtide_adapters.aws.groups import Directory
+
+logger = logging.getLogger("ebbtide.aws")
+
+_SPOT_WARNING = "EC2 Spot Instance Interruption Warning"
+_REBALANCE = "EC2 Instance Rebalance Recommendation"
+_WARNING_TIME = 120
+_LONG_POLL = 15
+"""Seconds, which leaves time for the other two calls within the 20 that the core allows."""
+
+
+class _Notice(NamedTuple):
+    instance_id: str
+    detail: str
+    deadline: float | None
+
+
+class InterruptionQueue:
+    def __init__(self, api: Api, directory: Directory, url: str) -> None:
+        self._api = api
+        self._directory = directory
+        self._url = url
+        self._delivered: list[str] = []
+
+    async def receive(self) -> list[Interruption]:
+        """A message is deleted only by the next call, so that a crash or a cancellation loses none."""
+        if self._delivered:
+            receipts = [{"Id": str(index), "ReceiptHandle": handle} for index, handle in enumerate(self._delivered)]
+            self._delivered = []  # one that cannot be deleted merely comes again
+            await self._api.write("sqs:DeleteMessageBatch", QueueUrl=self._url, Entries=receipts)
+        reply = await self._api.read(
+            "sqs:ReceiveMessage",
+            QueueUrl=self._url,
+            MaxNumberOfMessages=10,
+            WaitTimeSeconds=_LONG_POLL,
+            VisibilityTimeout=20,
+        )
+        messages = reply.get("Messages", ())
+        notices = [notice for message in messages if (notice := _parse(message["Body"]))]
+        machines = await self._directory.machines({notice.instance_id for notice in notices})
+        self._delivered = [message["ReceiptHandle"] for message in messages]
+        return [
+            Interruption(machines[instance_id].provider_id, detail, deadline)
+            for instance_id, detail, deadline in notices
+            if instance_id in machines
+        ]
+
+
+def _parse(body: str) -> _Notice | None:
+    try:
+        event = orjson.loads(body)
+        kind = event["detail-type"]
+        if event["source"] != "aws.ec2" or kind not in (_SPOT_WARNING, _REBALANCE):
+            return None
+        instance_id = event["detail"]["instance-id"]
+        if not re.fullmatch(r"i-[0-9a-f]{8,17}", instance_id):  # it goes into a filter, where * is a wildcard
+            raise ValueError("no instance ID")
+        if kind == _REBALANCE:
+            return _Notice(instance_id, "spot rebalance recommendation", None)
+        return _Notice(instance_id, "spot interruption warning", parse_time(event["time"]) + _WARNING_TIME)
+    except (KeyError, TypeError, ValueError):
+        logger.warning("Dropped a message that is not an EventBridge event from the interruption queue: %r", body[:80])
+        return None

@@ -1,0 +1,97 @@
+"""Launching by raising a group's desired capacity, where LaunchInstances cannot be used.
+
+SetDesiredCapacity has no token and no precondition, and does not say which instance it starts. So each call is
+announced in the journal, is based on a size that was read just before, and never asks for less than is running.
+"""
+
+from dataclasses import replace
+
+from ebbtide.model.offering import Offering
+from ebbtide.ports import Clock, ProviderUnavailable
+from ebbtide_adapters.aws.api import Api, Json, Refused, RefusedForNow
+from ebbtide_adapters.aws.groups import Directory, Member
+from ebbtide_adapters.aws.journal import Entry, Journal, Step
+
+_FAILED = ("Failed", "Cancelled")
+_ENDED = ("Successful", *_FAILED)
+
+
+class Resizer:
+    def __init__(self, api: Api, directory: Directory, clock: Clock) -> None:
+        self._api = api
+        self._directory = directory
+        self._clock = clock
+
+    async def grow(self, journal: Journal, token: str) -> None:
+        group = journal.group
+        machines = await self._directory.machines(group.members)
+        newest = max((machine.launched for machine in machines.values()), default=0)
+        entry = Entry(Step.GROWING, self._clock.now(), size=group.desired, newest=newest)
+        await journal.write(token, entry)
+        try:
+            await self._resize(journal, +1)
+        except Refused:
+            await journal.erase(token)
+            raise
+        await journal.write(token, replace(entry, step=Step.GROWN))
+
+    async def newcomer(self, journal: Journal, token: str, hoped: Offering | None = None) -> Member | None:
+        """An instance that came after the growth and that no other launch has."""
+        group = journal.group
+        waiting = sum(entry.step is Step.GROWN for entry in journal.entries.values())
+        if group.unfilled >= waiting:
+            return None  # whatever has come is for somebody else, whose pods are Pending already
+        machines = await self._directory.machines(member.id for member in group.counted)
+        claimed = {entry.instance for entry in journal.entries.values()}
+        newcomers = [
+            machine
+            for machine in machines.values()
+            if machine.launched > journal.entries[token].newest
+            and not (machine.token or machine.ending or machine.id in claimed)
+        ]
+        members = [group.members[machine.id] for machine in sorted(newcomers, key=lambda machine: machine.launched)]
+        if waiting == 1:  # otherwise take the oldest, for a later launch can have only the newer ones
+            members.reverse()
+            if hoped:
+                members.sort(key=lambda each: (each.zone != hoped.zone, each.instance_type != hoped.instance_type))
+        return members[0] if members else None
+
+    async def failure(self, journal: Journal, token: str) -> str:
+        """Why the group's latest try since the growth failed, unless it is trying again."""
+        launches = await self._launch_activities(journal)
+        if not launches or journal.group.unfilled <= 0 or _any_running(launches):
+            return ""
+        latest = max(launches, key=lambda activity: activity["StartTime"])
+        if latest["StatusCode"] in _FAILED and latest["StartTime"].timestamp() >= journal.entries[token].at:
+            return " ".join(latest.get("StatusMessage", "no reason given").split())
+        return ""
+
+    async def withdraw(self, journal: Journal, token: str) -> None:
+        """Take back the growth if it is still unfilled. Otherwise the group would choose an instance to end."""
+        group = journal.group
+        if group.unfilled > 0 and group.desired > group.minimum:
+            if _any_running(await self._launch_activities(journal)):
+                raise ProviderUnavailable(f"group {group.name} is launching an instance, and cannot shrink yet")
+            grown = journal.entries[token]
+            await journal.write(token, replace(grown, step=Step.SHRINKING, size=group.desired))
+            try:
+                await self._resize(journal, -1)
+            except Refused:
+                await journal.write(token, grown)
+                raise
+        await journal.erase(token)
+
+    async def _resize(self, journal: Journal, change: int) -> None:
+        before, now = journal.group, await self._directory.group(journal.group.name)
+        if now is None or now.desired != before.desired or (change < 0 and now.unfilled <= 0):
+            raise RefusedForNow(f"group {before.name} changed while it was about to be resized", "ResourceContention")
+        await journal.resize(now.desired + change)
+
+    async def _launch_activities(self, journal: Journal) -> list[Json]:
+        # Running activities come first and then the newest, so one page is enough.
+        reply = await self._api.read("autoscaling:DescribeScalingActivities", AutoScalingGroupName=journal.group.name)
+        return [activity for activity in reply["Activities"] if activity.get("Description", "").startswith("Launching")]
+
+
+def _any_running(activities: list[Json]) -> bool:
+    return any(activity["StatusCode"] not in _ENDED for activity in activities)

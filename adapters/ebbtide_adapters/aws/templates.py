@@ -1,0 +1,111 @@
+"""What a group would launch now, from its launch templates, overrides or launch configuration."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import orjson
+
+from ebbtide.model.offering import ON_DEMAND, SPOT
+from ebbtide.ports import Clock
+from ebbtide_adapters.aws.api import Api, Json, Refused
+from ebbtide_adapters.aws.cache import Cache
+from ebbtide_adapters.aws.groups import MARKETS, Group, Member
+
+
+@dataclass(frozen=True, slots=True)
+class Template:
+    """One version of a launch template, or a launch configuration, with the types that the group uses it for."""
+
+    id: str
+    version: str
+    """Empty for a launch configuration."""
+    image: str
+    capacity_type: str
+    instance_types: tuple[str, ...]
+
+
+class Templates:
+    def __init__(self, api: Api, clock: Clock) -> None:
+        self._api = api
+        self._versions = Cache[Json](clock, 300)
+        self._matches = Cache[tuple[str, ...]](clock, 3600)
+
+    async def of(self, group: Group, *, fresh: bool) -> list[Template]:
+        """In the group's order of priority. Raises Refused with a code that holds `NotFound` if one is missing."""
+        if not group.template:
+            return [await self._launch_configuration(group.launch_configuration)]
+        templates = []
+        versions: dict[bytes, Json] = {}
+        for override in group.overrides or [{}]:
+            reference = override.get("LaunchTemplateSpecification") or group.template
+            key = orjson.dumps(reference)
+            if key not in versions:
+                versions[key] = await self._versions.get(key, partial(self._version, reference), fresh=fresh)
+            templates.append(await self._template(versions[key], override))
+        return templates
+
+    async def _version(self, reference: Json) -> Json:
+        key = "LaunchTemplateId" if reference.get("LaunchTemplateId") else "LaunchTemplateName"
+        reply = await self._api.read(
+            "ec2:DescribeLaunchTemplateVersions",
+            Versions=[reference.get("Version") or "$Default"],
+            ResolveAlias=True,
+            **{key: reference[key]},
+        )
+        return _only(reply["LaunchTemplateVersions"], f"launch template {reference[key]}")
+
+    async def _template(self, version: Json, override: Json) -> Template:
+        data = version["LaunchTemplateData"]
+        image = override.get("ImageId") or data.get("ImageId", "")
+        chooser = override if override.keys() & {"InstanceType", "InstanceRequirements"} else data
+        types: tuple[str, ...] = (chooser["InstanceType"],) if "InstanceType" in chooser else ()
+        if requirements := chooser.get("InstanceRequirements"):
+            key = orjson.dumps([image, requirements])
+            types = await self._matches.get(key, partial(self._matching_types, image, requirements))
+        market = MARKETS.get(data.get("InstanceMarketOptions", {}).get("MarketType", ""), ON_DEMAND)
+        return Template(version["LaunchTemplateId"], str(version["VersionNumber"]), image, market, types)
+
+    async def _matching_types(self, image_id: str, requirements: Json) -> tuple[str, ...]:
+        images = await self._api.read_all("ec2:DescribeImages", "Images", ImageIds=[image_id])
+        image = _only(images, f"image {image_id}")
+        matches = await self._api.read_all(
+            "ec2:GetInstanceTypesFromInstanceRequirements",
+            "InstanceTypes",
+            ArchitectureTypes=[image["Architecture"]],
+            VirtualizationTypes=[image["VirtualizationType"]],
+            InstanceRequirements=requirements,
+        )
+        return tuple(match["InstanceType"] for match in matches)
+
+    async def _launch_configuration(self, name: str) -> Template:
+        found = await self._api.read_all(
+            "autoscaling:DescribeLaunchConfigurations", "LaunchConfigurations", LaunchConfigurationNames=[name]
+        )
+        configuration = _only(found, f"launch configuration {name}")
+        market = SPOT if configuration.get("SpotPrice") else ON_DEMAND
+        return Template(name, "", configuration["ImageId"], market, (configuration["InstanceType"],))
+
+
+def _only(found: list[Json], what: str) -> Json:
+    if not found:
+        raise Refused(f"{what} does not exist", "NotFound")
+    return found[0]
+
+
+def drift(member: Member, image: str, templates: list[Template]) -> str:
+    """How the member differs from what its group would launch in its place, if it does. `image` may be unknown."""
+    candidates = [template for template in templates if member.instance_type in template.instance_types] or templates
+    differences = [_difference(member, image, template) for template in candidates]
+    return differences[0] if differences and all(differences) else ""
+
+
+def _difference(member: Member, image: str, template: Template) -> str:
+    source = member.template.get("LaunchTemplateId") or member.launch_configuration
+    version = member.template.get("Version", "")
+    if source and source != template.id:
+        return f"launch {'template' if template.version else 'configuration'} is {source}, not {template.id}"
+    if version.isdigit() and version != template.version:
+        return f"launch template version is {version}, not {template.version}"
+    if image and template.image.startswith("ami-") and image != template.image:
+        return f"image is {image}, not {template.image}"
+    return ""
