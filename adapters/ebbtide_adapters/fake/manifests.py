@@ -1,6 +1,6 @@
 """Small questions about manifests, and changes that share whatever they leave alone."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ebbtide.model import keys
@@ -26,6 +26,11 @@ def merge_patch(target: Any, patch: Any) -> Any:
         else:
             merged[key] = merge_patch(merged.get(key), value)
     return merged
+
+
+def flatten(*objects: Manifest | Iterable[Any]) -> list[Manifest]:
+    """One list from any mixture of manifests and lists of them."""
+    return [found for item in objects for found in ([item] if isinstance(item, dict) else flatten(*item))]
 
 
 def part(manifest: Manifest | None, *path: str) -> Manifest:

@@ -4,17 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ebbtide_adapters.testing.builders import (
-        NOW,
-        catalog,
-        flatten,
-        manifest,
-        node,
-        offering,
-        pool,
-        requirement,
-        volume,
-    )
+    from ebbtide_adapters.fake.manifests import flatten
+    from ebbtide_adapters.fake.world import World
+    from ebbtide_adapters.testing.builders import NOW, catalog, manifest, node, offering, pool, requirement, volume
     from ebbtide_adapters.testing.workloads import (
         affinity,
         anti_affinity,
@@ -31,6 +23,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "NOW",
+    "World",
     "affinity",
     "anti_affinity",
     "catalog",
@@ -56,7 +49,7 @@ __all__ = [
 def __getattr__(name: str) -> object:
     # pytest imports this package at every start, for the plugin, so the core is loaded only on first use.
     if name in __all__:
-        for module in ("builders", "workloads"):
-            if name in (found := vars(import_module(f"{__name__}.{module}"))):
+        for module in ("testing.builders", "testing.workloads", "fake.world"):
+            if name in (found := vars(import_module(f"ebbtide_adapters.{module}"))):
                 return found[name]
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -182,8 +182,3 @@ def volume(
         spec = {"attacher": CSI_DRIVER, "nodeName": attached_to, "source": {"persistentVolumeName": name}}
         objects.append(manifest(kinds.VOLUME_ATTACHMENT, f"{name}-{attached_to}", spec=spec, status={"attached": True}))
     return objects
-
-
-def flatten(*objects: Manifest | Iterable[Any]) -> list[Manifest]:
-    """One list from any mixture of manifests and lists of them."""
-    return [found for item in objects for found in ([item] if isinstance(item, dict) else flatten(*item))]

@@ -1,0 +1,159 @@
+"""`ebbtide simulate`: the real Reconciler on a copy of a cluster, in virtual time."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import anyio
+
+from ebbtide.model import kinds
+from ebbtide.model.errors import InputError, reading
+from ebbtide.model.kinds import Manifest, kind_of
+from ebbtide.model.node import read_node, read_node_claim
+from ebbtide.model.offering import Offering
+from ebbtide.model.pool_manifest import parse_pool
+from ebbtide.settings import Settings
+from ebbtide_adapters.fake import manifests as m
+from ebbtide_adapters.fake.background import in_background
+from ebbtide_adapters.fake.machines import SCHEME
+from ebbtide_adapters.fake.store import blaming
+from ebbtide_adapters.fake.virtual_time import run_virtual
+from ebbtide_adapters.fake.world import LONGEST_RUN, QUIET, CommandSpan, World
+
+__all__ = ["CommandSpan", "Progress", "Simulation", "simulate"]
+
+_PROGRESS_EVERY = 5.0
+_LONGEST_AWAITED_CONSOLIDATE_AFTER = 3600.0
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    t: float
+    nodes: int
+    cost: float
+    evictions: int
+
+
+@dataclass(frozen=True, slots=True)
+class Simulation:
+    """Times are seconds since the start, and costs are per hour."""
+
+    settled: bool
+    seconds: float
+    """When the last node was launched or terminated."""
+    cost_before: float
+    cost_after: float
+    evictions: int
+    """Without those of DaemonSet pods."""
+    launches: int
+    unschedulable_pod_seconds: float
+    events: list[dict[str, Any]]
+    curve: list[tuple[float, float]]
+    """The cost at the start, and after each launch and termination."""
+    commands: list[CommandSpan]
+    final: list[Manifest]
+    """The Nodes and Pods at the end."""
+
+
+def simulate(
+    objects: Iterable[Manifest],
+    catalog: Sequence[Offering],
+    settings: Settings,
+    *,
+    start: float,
+    duration: float | None,
+    progress: Callable[[Progress], None] | None = None,
+) -> Simulation:
+    """Run for `duration` seconds from the Unix time `start`, or with None until it settles but at most for a day."""
+    world = World(catalog, start, adopt_all=True)
+    _take_over(world, objects)
+    bill, quiet = _Bill(world, catalog), _quiet_period(world, settings)
+
+    async def report() -> None:
+        while True:  # Also when nobody listens, so that listening cannot change the order of timers.
+            if progress:
+                progress(Progress(world.timeline.now, len(world.nodes), bill.curve[-1][1], world.timeline.evictions))
+            await anyio.sleep(_PROGRESS_EVERY)
+
+    async def run() -> Simulation:
+        async with world.running(), in_background(report):
+            with anyio.move_on_after(LONGEST_RUN if duration is None else duration), suppress(TimeoutError):
+                await world.start(settings)
+                await (world.settle(quiet) if duration is None else anyio.sleep_forever())
+            return Simulation(
+                settled=world.is_settled(quiet),
+                seconds=bill.curve[-1][0],
+                cost_before=bill.curve[0][1],
+                cost_after=bill.curve[-1][1],
+                evictions=world.timeline.evictions,
+                launches=world.timeline.launches,
+                unschedulable_pod_seconds=world.timeline.unschedulable_pod_seconds,
+                events=list(world.timeline.events),
+                curve=list(bill.curve),
+                commands=list(world.commands.values()),
+                final=[*world.nodes.values(), *world.pods.values()],
+            )
+
+    return run_virtual(run)
+
+
+def _take_over(world: World, objects: Iterable[Manifest]) -> None:
+    """Load a snapshot as if every node were the fake provider's, and Karpenter had never run."""
+    kept, drift = [], {}
+    for manifest in objects:
+        kind = kind_of(manifest)
+        if kind is kinds.NODE_CLAIM:
+            with suppress(InputError), reading(""):
+                if (claim := read_node_claim(manifest)).drift:
+                    drift[claim.node] = drift[claim.provider_id] = claim.drift
+        else:
+            kept.append(_unclaimed(manifest) if kind is kinds.NODE else manifest)
+    world.add(kept)
+    for name, node in world.nodes.items():
+        if detail := drift.get(name) or drift.get(node["spec"]["providerID"]):
+            world.provider.mark_drifted(name, detail)
+
+
+def _unclaimed(node: Manifest) -> Manifest:
+    with blaming(f"Node {node['metadata']['name']}"):
+        owners = [owner for owner in node["metadata"].get("ownerReferences") or () if owner.get("kind") != "NodeClaim"]
+        provider_id = m.part(node, "spec").get("providerID") or SCHEME + node["metadata"]["name"]
+        meta = {"ownerReferences": owners or None, "finalizers": None}
+        freed: Manifest = m.merge_patch(node, {"metadata": meta, "spec": {"providerID": provider_id}})
+        return freed
+
+
+def _quiet_period(world: World, settings: Settings) -> float:
+    """Long enough for a node to outwait `consolidateAfter`, and for a search to end and its proposal to ripen."""
+    waits = [0.0]
+    for kind in kinds.POOL_KINDS:
+        for manifest in world.cluster.objects(kind).values():
+            with suppress(InputError):
+                waits.append(parse_pool(manifest).consolidate_after)
+    deciding = max(settings.multi_node_timeout, settings.single_node_timeout) + settings.validation_period
+    return max(wait for wait in waits if wait < _LONGEST_AWAITED_CONSOLIDATE_AFTER) + max(QUIET, 2 * deciding)
+
+
+class _Bill:
+    """Follows the hourly cost of the nodes. One that no row of the catalog matches is free."""
+
+    def __init__(self, world: World, catalog: Sequence[Offering]) -> None:
+        self._timeline = world.timeline
+        self._rates = {offering.key[:3]: offering.price or 0.0 for offering in catalog}
+        self._prices = {name: self._price(node) for name, node in world.nodes.items()}
+        self._total = sum(self._prices.values())
+        self.curve = [(0.0, round(self._total, 6))]
+        world.cluster.on_change(kinds.NODE, self._node_changed)
+
+    def _price(self, manifest: Manifest) -> float:
+        with suppress(InputError):
+            node = read_node(manifest)
+            return self._rates.get((node.instance_type, node.zone, node.capacity_type), 0.0)
+        return 0.0
+
+    def _node_changed(self, name: str, old: Manifest | None, new: Manifest | None) -> None:
+        if old and new:
+            return
+        self._total += self._prices.setdefault(name, self._price(new)) if new else -self._prices.pop(name)
+        self.curve.append((round(self._timeline.now, 3), max(0.0, round(self._total, 6))))

@@ -1,0 +1,171 @@
+"""The in-memory cluster, the fake provider and a real Reconciler, wired together."""
+
+import math
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import anyio
+from anyio.abc import TaskGroup, TaskStatus
+
+import ebbtide
+from ebbtide.events import CommandFinished, CommandRolledBack, CommandStarted, Event
+from ebbtide.model import kinds
+from ebbtide.model.kinds import Manifest
+from ebbtide.model.offering import Offering
+from ebbtide.model.outcome import Command
+from ebbtide.settings import Settings
+from ebbtide_adapters.fake.background import in_background
+from ebbtide_adapters.fake.cluster import MemoryCluster
+from ebbtide_adapters.fake.faulty_cluster import FaultyCluster
+from ebbtide_adapters.fake.manifests import flatten
+from ebbtide_adapters.fake.provider import FakeProvider
+from ebbtide_adapters.fake.virtual_time import VirtualClock
+
+QUIET = 600.0
+"""A cluster in which nothing has happened for this long has settled."""
+LONGEST_RUN = 24 * 3600.0
+
+_EVENT_BUFFER = 1_000_000
+_BUSY_POLL = 30.0
+
+
+@dataclass(frozen=True, slots=True)
+class CommandSpan:
+    """Times are seconds since the start."""
+
+    command: Command
+    started: float
+    ended: float | None = None
+    outcome: str = "running"
+    """`running`, `finished` or `rolled-back`."""
+
+
+class World:
+    """May be filled before the event loop runs. Time passes only within `running`."""
+
+    def __init__(
+        self, catalog: Iterable[Offering], start: float, *, seed: int = 0, record: bool = True, **provider: Any
+    ) -> None:
+        """`provider` holds options of FakeProvider. With `record=False` no history is kept, so nothing grows."""
+        self.clock = VirtualClock(start)
+        self.cluster = MemoryCluster((), self.clock, seed=seed, record=record)
+        self.provider = FakeProvider(self.cluster, catalog, self.clock, **provider)
+        self.timeline = self.cluster.timeline
+        self.client: FaultyCluster = self.cluster.client()
+        """The Reconciler's connection, for injecting faults. `kill` replaces it."""
+        self.events: list[Event] = []
+        """What every Reconciler so far has published."""
+        self.commands: dict[str, CommandSpan] = {}
+        """By ID, in the order of their start."""
+        self._record, self._last_command = record, 0.0
+        self._arguments: dict[str, Any] = {}
+        self._tasks: TaskGroup | None = None
+        self._process: tuple[ebbtide.Reconciler, anyio.CancelScope] | None = None
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[Self]:
+        """Play cluster and cloud for as long as the block lasts. The pytest plugin does this around the test."""
+        try:
+            async with in_background(self.cluster.run, self.provider.run) as self._tasks:
+                yield self
+                if self._process:
+                    self.kill()
+        finally:
+            self._tasks = self._process = None
+
+    @property
+    def nodes(self) -> Mapping[str, Manifest]:
+        """A live view, by name."""
+        return self.cluster.objects(kinds.NODE)
+
+    @property
+    def pods(self) -> Mapping[str, Manifest]:
+        """A live view, by `namespace/name`."""
+        return self.cluster.objects(kinds.POD)
+
+    @property
+    def reconciler(self) -> "ebbtide.Reconciler":
+        if self._process is None:
+            raise RuntimeError("no Reconciler is running: call `await world.start()` first")
+        return self._process[0]
+
+    def add(self, *objects: Manifest | Iterable[Any]) -> None:
+        """Store manifests, or lists of them, as they are."""
+        self.cluster.add(flatten(*objects))
+
+    async def start(self, settings: Settings | None = None, **arguments: Any) -> "ebbtide.Reconciler":
+        """Start a Reconciler and wait until it is ready. `arguments` are its own, such as `vetoes` and `methods`."""
+        if self._tasks is None:
+            raise RuntimeError("the world is not running: use `async with world.running()`")
+        if self._process:
+            raise RuntimeError("a Reconciler is running already: use `restart`")
+        self._arguments = {"settings": settings or Settings(), **arguments}
+        reconciler = ebbtide.Reconciler(self.client, self.provider, clock=self.clock, **self._arguments)
+        self._process = reconciler, anyio.CancelScope()
+        await self._tasks.start(self._host, *self._process)
+        return reconciler
+
+    def kill(self) -> None:
+        """End the Reconciler as SIGKILL would: its connection is cut first, so it can tidy nothing up."""
+        if self._process is None:
+            raise RuntimeError("no Reconciler is running")
+        self.client.go_down(math.inf)
+        self._process[1].cancel()
+        self._process, self.client = None, self.cluster.client()
+
+    async def restart(self) -> "ebbtide.Reconciler":
+        """Kill the Reconciler if it runs, and start another with the same arguments."""
+        if self._process:
+            self.kill()
+        return await self.start(**self._arguments)
+
+    async def advance(self, seconds: float) -> None:
+        await anyio.sleep(seconds)
+
+    async def until(self, condition: Callable[[], object], within: float = 3600.0, every: float = 0.5) -> None:
+        """Let time pass until the condition holds. Raises TimeoutError if it does not `within` that many seconds."""
+        deadline = anyio.current_time() + within
+        while not condition():
+            if anyio.current_time() >= deadline:
+                raise TimeoutError(f"the condition did not hold within {within:g}s")
+            await anyio.sleep(every)
+
+    async def settle(self, quiet: float = QUIET, within: float = LONGEST_RUN) -> None:
+        """Let time pass until `is_settled`, and at least for `quiet` seconds. Raises TimeoutError after `within`."""
+        with anyio.move_on_after(within):
+            await anyio.sleep(quiet)
+            while not self.is_settled(quiet):  # noqa: ASYNC110 - it waits for the absence of events
+                await anyio.sleep(max(quiet - self._idle_for(), _BUSY_POLL))
+            return
+        raise TimeoutError(f"the cluster did not settle within {within:g}s")
+
+    def is_settled(self, quiet: float = QUIET) -> bool:
+        """No command is running, and for `quiet` seconds none began or ended and no node or pod came or went."""
+        return self._idle_for() >= quiet and not (self._process and self.reconciler.statistics().running)
+
+    def _idle_for(self) -> float:
+        return round(self.timeline.now - max(self.timeline.last_change, self._last_command), 3)
+
+    async def _host(
+        self, reconciler: "ebbtide.Reconciler", life: anyio.CancelScope, *, task_status: TaskStatus[None]
+    ) -> None:
+        with life, reconciler.subscribe(buffer=_EVENT_BUFFER) as events:
+            async with anyio.create_task_group() as tasks:
+                await tasks.start(reconciler.run)
+                task_status.started()
+                async for event in events:
+                    self._note(event)
+
+    def _note(self, event: Event) -> None:
+        if self._record:
+            self.events.append(event)
+        if not isinstance(event, CommandStarted | CommandFinished | CommandRolledBack):
+            return
+        now = self._last_command = round(self.timeline.now, 3)
+        if self._record:
+            span = self.commands.setdefault(event.command.id, CommandSpan(event.command, now))
+            if not isinstance(event, CommandStarted):
+                outcome = "finished" if isinstance(event, CommandFinished) else "rolled-back"
+                self.commands[event.command.id] = replace(span, ended=now, outcome=outcome)
