@@ -150,12 +150,14 @@ def test_yaml_scalars_mean_what_they_do_to_kubernetes(read):
           name: 007
           creationTimestamp: 2026-01-07T12:00:00Z
           labels: {version: 1.10, country: no, 1: =, role: }
+          annotations: {karpenter.sh/do-not-disrupt: True}
         spec: {unschedulable: no, mode: 0644, at: 12:30, share: 0.5, count: 1_000, text: !!str 5, quoted: "5"}
     """).objects
     assert node["metadata"] == {
         "name": "007",
         "creationTimestamp": "2026-01-07T12:00:00Z",
         "labels": {"version": "1.10", "country": "no", "1": "=", "role": None},
+        "annotations": {"karpenter.sh/do-not-disrupt": True},
     }
     assert list(node["spec"].values()) == [False, 420, "12:30", 0.5, 1000, "5", "5"]
 
