@@ -1,0 +1,34 @@
+from contextlib import asynccontextmanager
+
+import pytest
+
+from ebbtide_adapters.conformance import CHECKS, Subject
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("launch", ["auto", "resize"])
+@pytest.mark.parametrize("check", CHECKS, ids=str)
+async def test_the_provider_conforms(aws, check, launch):
+    aws.add_group(size=1, MaxSize=5)
+
+    async def machines():
+        return aws.machines()
+
+    async def step():
+        aws.step()
+        aws.clock.skipped += 5
+
+    async def sell_out(offering):
+        aws.state.sold_out.add(offering.group)
+
+    async def outdate(_):
+        aws.new_template_version()
+
+    @asynccontextmanager
+    async def outage():
+        aws.state.down = True
+        yield
+        aws.state.down = False
+
+    hooks = {"step": step, "sell_out": sell_out, "outdate": outdate, "outage": outage}
+    await check(Subject(open=lambda: aws.open(launch=launch), machines=machines, **hooks))
