@@ -1,11 +1,12 @@
 """Stand-ins for the kubelets of nodes that have no machine, on the in-memory cluster or a real API server."""
 
+import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Iterable
+from typing import NamedTuple
 
 import anyio
 import orjson
-from anyio.abc import TaskGroup
 
 from ebbtide.model import keys
 from ebbtide.model.kinds import NODE, POD, Manifest
@@ -19,9 +20,17 @@ _log = logging.getLogger("ebbtide.fake")
 
 _BOOT = "fake.ebbtide.dev/boot"
 _RETRY_SECONDS = 1.0
+_WORKERS = 8
 _REMEMBERED_NODES = 1024
 
-_Chore = Callable[[Manifest], Awaitable[None]]
+_Action = Callable[[Manifest], Awaitable[None]]
+
+
+class _Chore(NamedTuple):
+    action: _Action
+    mirror: Mirror
+    key: str
+    uid: str
 
 
 def boot_annotation(ready_at: float | None, startup_taints: Iterable[Taint]) -> dict[str, str]:
@@ -59,12 +68,14 @@ class Kubelets:
         self._pods_on: dict[str, dict[str, None]] = {}
         self._removed_nodes: dict[str, None] = {}
         """The latest ones. The two watches race, so a pod may be seen on a node that has gone already."""
-        self._tasks: TaskGroup
+        self._due: asyncio.Queue[_Chore] = asyncio.Queue()
 
     async def run(self) -> None:
-        async with anyio.create_task_group() as self._tasks:
-            self._tasks.start_soon(self._cluster.watch, NODE, self._nodes)
-            self._tasks.start_soon(self._cluster.watch, POD, self._pods)
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._cluster.watch, NODE, self._nodes)
+            tasks.start_soon(self._cluster.watch, POD, self._pods)
+            for _ in range(_WORKERS):
+                tasks.start_soon(self._work)
 
     def _node_changed(self, name: str, old: Manifest | None, new: Manifest | None) -> None:
         if not self._serves(new or old or {}):
@@ -102,9 +113,10 @@ class Kubelets:
 
     def _tend_pod(self, key: str, old: Manifest | None, pod: Manifest) -> None:
         meta, grace = pod["metadata"], pod["metadata"].get("deletionGracePeriodSeconds")
+        if grace == 0 and (old or meta.get("finalizers")):
+            return  # The API server removes it, once no finalizer is left.
         if m.node_of(pod) in self._removed_nodes:
-            if grace != 0:
-                self._later(0, self._remove_pod, self._pods, key)
+            self._later(0, self._remove_pod, self._pods, key)
         elif not self._has_kubelet(pod):
             return
         elif not m.is_deleting(pod):
@@ -120,20 +132,23 @@ class Kubelets:
         node = self._nodes.objects.get(m.node_of(pod))
         return node is not None and self._serves(node) and m.is_ready(node)
 
-    def _later(self, delay: float, chore: _Chore, mirror: Mirror, key: str) -> None:
-        self._tasks.start_soon(self._do, delay, chore, mirror, key, mirror.objects[key]["metadata"]["uid"])
+    def _later(self, delay: float, action: _Action, mirror: Mirror, key: str) -> None:
+        chore = _Chore(action, mirror, key, mirror.objects[key]["metadata"]["uid"])
+        asyncio.get_running_loop().call_later(max(0, delay), self._due.put_nowait, chore)
 
-    async def _do(self, delay: float, chore: _Chore, mirror: Mirror, key: str, uid: str) -> None:
-        """Do the chore on the object's latest form. A failed one is put off, for as long as that very object exists."""
-        await anyio.sleep(max(0, delay))
-        latest = mirror.objects.get(key)
-        if latest is None or latest["metadata"]["uid"] != uid:
-            return
-        try:
-            await chore(latest)
-        except ClusterError as error:
-            _log.log(logging.DEBUG if isinstance(error, NotFound | Conflict) else logging.WARNING, "kubelet: %s", error)
-            self._tasks.start_soon(self._do, _RETRY_SECONDS, chore, mirror, key, uid)
+    async def _work(self) -> None:
+        """Do each chore on its object's latest form. A failed one is put off while that very object exists."""
+        while True:
+            chore = await self._due.get()
+            latest = chore.mirror.objects.get(chore.key)
+            if latest is None or latest["metadata"]["uid"] != chore.uid:
+                continue
+            try:
+                await chore.action(latest)
+            except ClusterError as error:
+                raced = isinstance(error, NotFound | Conflict)
+                _log.log(logging.DEBUG if raced else logging.WARNING, "fake kubelet: %s", error)
+                asyncio.get_running_loop().call_later(_RETRY_SECONDS, self._due.put_nowait, chore)
 
     async def _report_ready(self, node: Manifest) -> None:
         name = node["metadata"]["name"]

@@ -78,18 +78,20 @@ class Index(Generic[K]):
     def __init__(self, table: Table, group_of: Callable[[Manifest], K | None]) -> None:
         self._group_of = group_of
         self._groups: dict[K, dict[str, Manifest]] = {}
+        self._places: dict[str, K] = {}
         table.listeners.append(self._changed)
 
     def __getitem__(self, group: K) -> Mapping[str, Manifest]:
         return self._groups.get(group) or {}
 
     def _changed(self, key: str, old: Manifest | None, new: Manifest | None) -> None:
-        before, after = self._group_of(old) if old else None, self._group_of(new) if new else None
+        before, after = self._places.pop(key, None), self._group_of(new) if new else None
         if before and before != after:
             del self._groups[before][key]
             if not self._groups[before]:
                 del self._groups[before]
         if new and after:
+            self._places[key] = after
             self._groups.setdefault(after, {})[key] = new
 
 

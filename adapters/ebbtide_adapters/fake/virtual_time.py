@@ -103,8 +103,6 @@ class SpedUpLoop(asyncio.SelectorEventLoop):
     """Starts at 0 and runs `speed` times as fast as real time, so threads and sockets get their turn."""
 
     def __init__(self, speed: float) -> None:
-        if not 0 < speed < math.inf:
-            raise ValueError(f"speed must be a positive number, not {speed}")
         self._speed, self._began = speed, time.monotonic()
         self._sockets: _Selector = _Selector(lambda timeout: self._sockets.poll(timeout and timeout / speed))
         super().__init__(self._sockets)
@@ -148,6 +146,8 @@ def run_virtual(main: Callable[..., Awaitable[T]], *args: object, seed: int = 0,
 
     Retries draw their jitter from the `random` module, so it is seeded for the run and then put back as it was.
     """
+    if speed is not None and not 0 < speed < math.inf:
+        raise ValueError(f"speed must be a positive number, not {speed}")
     outer = random.getstate()
     random.seed(seed)
     try:

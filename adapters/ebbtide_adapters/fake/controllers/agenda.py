@@ -43,8 +43,11 @@ class Agenda:
             if waiting is None:
                 return False
             (job, key), _ = waiting.popitem(last=False)
-            with blaming(key):
+            try:
                 job(key)
+            except Exception:
+                with blaming(key):  # Entered only on failure, as it costs more than most jobs do.
+                    raise
         return True
 
     async def run(self) -> NoReturn:

@@ -3,7 +3,6 @@
 import heapq
 import itertools
 import math
-from contextlib import suppress
 from functools import partial
 
 from ebbtide.model import kinds
@@ -33,22 +32,25 @@ class Binder:
         self._arrivals = itertools.count()
         self._refused: dict[str, None] = {}
         self._last_retry, self._retry_planned = -math.inf, False
+        self._pods.listeners.append(self._pod_changed)
         for kind in kinds.STATE_KINDS:
-            api.store[kind].listeners.append(partial(self._changed, kind, kind not in _IRRELEVANT))
+            if kind is not kinds.POD:
+                api.store[kind].listeners.append(partial(self._changed, kind))
 
-    def _changed(self, kind: Kind, relevant: bool, key: str, old: Manifest | None, new: Manifest | None) -> None:
-        with suppress(InputError):  # What cannot be read cannot be scheduled, which `_bind_next` will report.
-            if new:
-                self._scheduler.apply(kind, new)
-            elif old:
-                self._scheduler.delete(kind, old)
-        if kind is kinds.POD:
-            if not (new and _wants_node(new)):
-                self._refused.pop(key, None)
-            elif not (old and _wants_node(old) and old["spec"] == new["spec"]):
-                self._enqueue(key)
-            relevant = _footprint(old) != _footprint(new)
-        if relevant and self._refused and not self._retry_planned:
+    def _pod_changed(self, key: str, old: Manifest | None, new: Manifest | None) -> None:
+        if not (new and _wants_node(new)):
+            self._refused.pop(key, None)
+        elif not (old and _wants_node(old) and old["spec"] == new["spec"]):
+            self._enqueue(key)
+        if (footprint := _footprint(new)) != _footprint(old):
+            self._changed(kinds.POD, key, old, new if footprint else None)
+
+    def _changed(self, kind: Kind, _: str, old: Manifest | None, new: Manifest | None) -> None:
+        if new:
+            self._scheduler.apply(kind, new)
+        elif old:
+            self._scheduler.delete(kind, old)
+        if self._refused and not self._retry_planned and kind not in _IRRELEVANT:
             self._retry_planned = True
             self._agenda.add(self._plan_retry)
 
