@@ -88,7 +88,7 @@ rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     resourceNames: [ebbtide]
-    verbs: [get{{ if $acts }}, patch{{ end }}]
+    verbs: [get, list, watch{{ if $acts }}, patch{{ end }}]
   {{- if $acts }}
   # RBAC cannot limit create to a name.
   - apiGroups: [""]
