@@ -12,12 +12,14 @@ import threading
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
+from functools import cache
 from pathlib import Path
 
+from moto import backends
 from moto.autoscaling.exceptions import AutoscalingClientError
 from moto.autoscaling.models import FakeAutoScalingGroup, InstanceState, autoscaling_backends
 from moto.autoscaling.responses import AutoScalingResponse
-from moto.core import DEFAULT_ACCOUNT_ID
+from moto.core import DEFAULT_ACCOUNT_ID, responses
 from moto.core.responses import ActionResult, BaseResponse
 from moto.ec2.models import instance_types
 from moto.ec2.responses import EC2Response
@@ -75,7 +77,7 @@ class Emulator:
         self.lock = threading.RLock()
         self.state = State()
         self._extend_moto(patch)
-        _shrink_region(patch)
+        _speed_up_moto(patch)
         logging.getLogger("werkzeug").setLevel(logging.ERROR)
         self._server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
         self._server.start()
@@ -227,8 +229,11 @@ class Emulator:
         return {"InstanceTypes": [{"InstanceType": name} for name in self.state.matching_types]}
 
 
-def _shrink_region(patch):
-    """Listing all of its instance types takes moto many seconds."""
+def _speed_up_moto(patch):
+    """It looks through its own code on every request, and takes many seconds to list all instance types."""
+    patch.setattr(responses, "method_names_from_class", cache(responses.method_names_from_class))
+    modules = list(backends.list_of_moto_modules())
+    patch.setattr(backends, "list_of_moto_modules", lambda: modules)
     kept = ("m5.", "m5a.", "m6i.", "c7g.", "g4dn.", "mac")
     types = {name: about for name, about in instance_types.INSTANCE_TYPES.items() if name.startswith(kept)}
     patch.setattr(instance_types.InstanceTypeBackend, "instance_types", list(map(instance_types.InstanceType, types)))

@@ -4,10 +4,11 @@ import pytest
 
 from ebbtide_adapters.conformance import CHECKS, Subject
 
+CASES = [(check, "auto") for check in CHECKS] + [(check, "resize") for check in CHECKS if "launch" in str(check)]
+
 
 @pytest.mark.anyio
-@pytest.mark.parametrize("launch", ["auto", "resize"])
-@pytest.mark.parametrize("check", CHECKS, ids=str)
+@pytest.mark.parametrize(("check", "launch"), CASES, ids=str)
 async def test_the_provider_conforms(aws, check, launch):
     aws.add_group(size=1, MaxSize=5)
 

@@ -154,11 +154,18 @@ async def test_groups_that_launch_instances_does_not_support_are_resized(aws):
     assert LAUNCH not in aws.state.calls
 
 
-async def test_a_refusal_of_launch_instances_names_the_way_out(aws):
+@pytest.mark.parametrize(
+    ("code", "error", "says"),
+    [
+        ("UnsupportedOperation", ProviderError, "launch=resize"),
+        ("VcpuLimitExceeded", InsufficientCapacity, "VcpuLimit"),
+    ],
+)
+async def test_a_refused_launch_says_why_and_leaves_no_journal(aws, code, error, says):
     aws.add_group()
-    aws.disturb(LAUNCH, Fault("UnsupportedOperation", 400))
+    aws.disturb(LAUNCH, Fault(code, 400))
     async with aws.open() as provider:
-        with pytest.raises(ProviderError, match="launch=resize"):
+        with pytest.raises(error, match=says):
             await provider.launch(request())
     assert aws.journal() == []
 

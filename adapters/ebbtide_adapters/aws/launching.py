@@ -147,6 +147,8 @@ class Launcher:
             await journal.erase(token)
             if error.code == "UnsupportedOperation":
                 raise ProviderError(f"pass --provider-option launch=resize ({error})") from error
+            if error.code in _SOLD_OUT:
+                raise InsufficientCapacity(str(error)) from error
             raise
         launched = [instance for batch in reply.get("Instances", ()) for instance in batch["InstanceIds"]]
         errors = reply.get("Errors", ())
