@@ -91,6 +91,19 @@ def test_a_malformed_object_is_an_input_error_that_names_it():
         MemoryCluster([broken])
 
 
+def test_a_grace_period_that_is_no_number_is_refused_on_loading():
+    with pytest.raises(InputError, match=r"Pod p: spec\.terminationGracePeriodSeconds"):
+        MemoryCluster([pod("p", "a", grace="soon")])
+
+
+async def test_a_snapshot_that_the_api_server_would_have_refused_still_runs(world):
+    world.add(node("a", labels={"rack": "row 1"}), deployment("Web", ["a"], labels={"version": 2}))
+    await world.cluster.patch(NODE, "a", {"metadata": {"labels": {"checked": "true"}}})
+    await evict(world, "Web-0")
+    await world.advance(60)
+    assert [found["metadata"]["labels"]["version"] for found in world.pods.values()] == ["2"]
+
+
 async def test_lists_select_by_namespace_and_field():
     cluster = MemoryCluster([pod("p", "a"), pod("q", "b"), pod("r", "a", namespace="other")])
 

@@ -244,4 +244,5 @@ async def test_chosen_pods_never_become_ready(world):
 async def test_without_recording_the_totals_are_still_kept(world):
     world.add(node("a"), deployment("web", ["a"]))
     await evict(world, "web-0")
-    assert (world.timeline.events, world.timeline.evictions) == ([], 1)
+    await world.provider.instances()
+    assert (world.timeline.events, list(world.provider.faults.calls), world.timeline.evictions) == ([], [], 1)

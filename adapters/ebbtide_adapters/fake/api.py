@@ -6,8 +6,9 @@ import uuid
 from collections.abc import Mapping
 
 from ebbtide.model import keys, kinds
+from ebbtide.model.errors import reading
 from ebbtide.model.kinds import Kind, Manifest, key_of
-from ebbtide.model.selectors import parse_selector
+from ebbtide.model.selectors import Labels, parse_labels, parse_selector
 from ebbtide.model.units import format_time, parse_time
 from ebbtide.ports import Clock, ClusterError, Conflict, EvictionRefused, Forbidden, NotFound
 from ebbtide_adapters.fake import manifests as m
@@ -41,6 +42,11 @@ class Api:
         """Store an object as it is, status and UID included."""
         meta = self._placed(kind, manifest["metadata"])
         meta["uid"] = meta.get("uid") or self._uid()
+        if meta.get("labels") and not all(type(value) is str for value in meta["labels"].values()):
+            meta["labels"] = parse_labels(meta["labels"])
+        if kind is kinds.POD:
+            with reading("spec.terminationGracePeriodSeconds"):
+                _grace_of(manifest, None)  # So that it fails here, and not in the middle of an eviction.
         self.store[kind].put(key_of(kind, manifest), {**manifest, "metadata": meta})
 
     def get(self, kind: Kind, key: str) -> Manifest:
@@ -50,6 +56,15 @@ class Api:
         return found
 
     def create(self, kind: Kind, manifest: Manifest) -> Manifest:
+        meta = m.part(manifest, "metadata")
+        name = meta.get("name") or meta.get("generateName", "").rstrip("-")
+        if not name or not (kind == kinds.EVENT or _NAME.fullmatch(name)):
+            raise ClusterError(f"{kind.name} is invalid: {name!r} is not a name")
+        _validate(kind, manifest, {})
+        return self.insert(kind, manifest)
+
+    def insert(self, kind: Kind, manifest: Manifest) -> Manifest:
+        """Create without validation, for controllers: they copy from a snapshot, which was never validated either."""
         table, given = self.store[kind], m.part(manifest, "metadata")
         meta = {field: value for field, value in self._placed(kind, given).items() if field not in _SERVER_SET}
         meta |= {"uid": self._uid(), "creationTimestamp": format_time(self.clock.now())}
@@ -57,11 +72,8 @@ class Api:
         if meta.get("generateName") and not meta.get("name"):
             while "name" not in meta or key_of(kind, new) in table.objects:
                 meta["name"] = meta["generateName"][:58] + "".join(self._random.choices("bcdfghjklmnpqrstvwxz", k=5))
-        if kind != kinds.EVENT and not _NAME.fullmatch(meta.get("name") or ""):
-            raise ClusterError(f"{kind.name} is invalid: {meta.get('name')!r} is not a name")
         if (key := key_of(kind, new)) in table.objects:
             raise Conflict(f"{kind.name} {key} already exists")
-        _validate(kind, new)
         if kind == kinds.NODE:
             if not m.has_taint(new, keys.NOT_READY):
                 taints = [*m.taints_of(new), {"key": keys.NOT_READY, "effect": "NoSchedule"}]
@@ -89,7 +101,7 @@ class Api:
         new["metadata"] = meta = meta | {field: old["metadata"][field] for field in fixed if field in old["metadata"]}
         if new == old:
             return old
-        _validate(kind, new)
+        _validate(kind, new, m.labels_of(old))
         if new.get("spec") != old.get("spec"):
             if kind == kinds.POD:
                 _check_pod_update(key, old["spec"], m.part(new, "spec"))
@@ -211,14 +223,14 @@ def _grace_of(pod: Manifest, asked: int | None) -> int:
     if not m.node_of(pod) or m.is_terminal(pod):
         return 0
     grace = pod["spec"].get("terminationGracePeriodSeconds") if asked is None else asked
-    return _DEFAULT_GRACE if grace is None else 1 if grace < 0 else int(grace)
+    return _DEFAULT_GRACE if grace is None else 1 if int(grace) < 0 else int(grace)
 
 
-def _validate(kind: Kind, manifest: Manifest) -> None:
+def _validate(kind: Kind, manifest: Manifest, old_labels: Labels) -> None:
     """The mistakes that a controller is likely to make. Schemas are not checked."""
     subject = f"{kind.name} {manifest['metadata'].get('name')} is invalid"
     for label, value in m.labels_of(manifest).items():
-        if not isinstance(value, str) or not _LABEL_VALUE.fullmatch(value):
+        if value != old_labels.get(label) and not (isinstance(value, str) and _LABEL_VALUE.fullmatch(value)):
             raise ClusterError(f"{subject}: {value!r} cannot be the value of the label {label}")
     if kind == kinds.NODE:
         taints = [(taint.get("key"), taint.get("effect")) for taint in m.taints_of(manifest)]

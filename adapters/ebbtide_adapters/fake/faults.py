@@ -46,6 +46,7 @@ class Faults:
     def __init__(self, clock: Clock) -> None:
         self.calls: deque[Call] = deque(maxlen=_REMEMBERED_CALLS)
         """The latest calls, failed ones included."""
+        self.record = True
         self.choose: Callable[[Call], Fault | None] | None = None
         """Asked about each call that no injected fault claims. For random faults."""
         self._clock = clock
@@ -61,7 +62,8 @@ class Faults:
     async def around(self, verb: str, kind: str, name: str, action: Callable[[], Awaitable[T]]) -> T:
         """Record a call, and make it with whatever fault is due."""
         call = Call(verb, kind, name, self._clock.now())
-        self.calls.append(call)
+        if self.record:
+            self.calls.append(call)
         fault = self._due(call)
         if fault is None:
             return await action()

@@ -52,14 +52,15 @@ class World:
         self.clock = VirtualClock(start)
         self.cluster = MemoryCluster((), self.clock, seed=seed, record=record)
         self.provider = FakeProvider(self.cluster, catalog, self.clock, **provider)
+        self.provider.faults.record = self._record = record
         self.timeline = self.cluster.timeline
-        self.client: FaultyCluster = self.cluster.client()
+        self.client = self._connect()
         """The Reconciler's connection, for injecting faults. `kill` replaces it."""
         self.events: list[Event] = []
         """What every Reconciler so far has published."""
         self.commands: dict[str, CommandSpan] = {}
         """By ID, in the order of their start."""
-        self._record, self._last_command = record, 0.0
+        self._last_command = 0.0
         self._arguments: dict[str, Any] = {}
         self._tasks: TaskGroup | None = None
         self._process: tuple[ebbtide.Reconciler, anyio.CancelScope] | None = None
@@ -113,7 +114,7 @@ class World:
             raise RuntimeError("no Reconciler is running")
         self.client.go_down(math.inf)
         self._process[1].cancel()
-        self._process, self.client = None, self.cluster.client()
+        self._process, self.client = None, self._connect()
 
     async def restart(self) -> "ebbtide.Reconciler":
         """Kill the Reconciler if it runs, and start another with the same arguments."""
@@ -144,6 +145,11 @@ class World:
     def is_settled(self, quiet: float = QUIET) -> bool:
         """No command is running, and for `quiet` seconds none began or ended and no node or pod came or went."""
         return self._idle_for() >= quiet and not (self._process and self.reconciler.statistics().running)
+
+    def _connect(self) -> FaultyCluster:
+        client = self.cluster.client()
+        client.faults.record = self._record
+        return client
 
     def _idle_for(self) -> float:
         return round(self.timeline.now - max(self.timeline.last_change, self._last_command), 3)

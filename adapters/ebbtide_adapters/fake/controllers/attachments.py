@@ -50,7 +50,7 @@ class Attachments:
         driver = m.part(self._store[kinds.VOLUME].objects.get(volume), "spec", "csi").get("driver")
         if driver and m.part(self._store[kinds.CSI_DRIVER].objects.get(driver), "spec").get("attachRequired", True):
             spec = {"attacher": driver, "nodeName": node, "source": {"persistentVolumeName": volume}}
-            made = self._api.create(kinds.VOLUME_ATTACHMENT, {"metadata": {"generateName": "csi-"}, "spec": spec})
+            made = self._api.insert(kinds.VOLUME_ATTACHMENT, {"metadata": {"generateName": "csi-"}, "spec": spec})
             self._store[kinds.VOLUME_ATTACHMENT].merge(made["metadata"]["name"], {"status": {"attached": True}})
 
 

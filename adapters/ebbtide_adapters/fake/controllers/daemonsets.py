@@ -80,7 +80,7 @@ class DaemonSets:
         for owner in owed:
             if owner in self._sets and owner not in present:
                 if self._belongs(owner, node):
-                    self._api.create(kinds.POD, self._new_pod(owner, node))
+                    self._api.insert(kinds.POD, self._new_pod(owner, node))
                 else:
                     self._owed.setdefault(node, {})[owner] = None
 

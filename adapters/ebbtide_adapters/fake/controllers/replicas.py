@@ -89,7 +89,7 @@ class ReplicaSets:
         lacking = (max(0, wanted - self._unseen.get(key, 0)) if wanted else 0) - len(pods)
         for _ in range(lacking):
             model = departed.pop() if departed else next(iter(pods.values()), None)
-            self._api.create(kinds.POD, self._new_pod(key, replica_set, model))
+            self._api.insert(kinds.POD, self._new_pod(key, replica_set, model))
         if lacking < 0:
             crowd = Counter(map(m.node_of, pods.values()))
             newest_first = sorted(pods, key=lambda pod: pods[pod]["metadata"].get("creationTimestamp") or "")[::-1]
@@ -160,7 +160,7 @@ class Deployments:
         spec = m.merge_patch(spec, {"selector": {"matchLabels": mark}, "template": {"metadata": {"labels": mark}}})
         own = {"name": f"{meta['name']}-{mark[keys.TEMPLATE_HASH]}", "namespace": meta["namespace"]}
         own |= {"labels": spec["template"]["metadata"]["labels"], "ownerReferences": [m.reference_to(deployment)]}
-        self._api.create(kinds.REPLICA_SET, {"metadata": own, "spec": {**spec, "replicas": m.replicas_of(deployment)}})
+        self._api.insert(kinds.REPLICA_SET, {"metadata": own, "spec": {**spec, "replicas": m.replicas_of(deployment)}})
 
     def _scale(self, key: str) -> None:
         if (deployment := self._deployments.objects.get(key)) and (sets := self._sets_of(key)):
@@ -201,4 +201,4 @@ class Copies:
 
     def _replace(self, _: str) -> None:
         while self._departed:
-            self._api.create(kinds.POD, successor(self._departed.popleft(), None))
+            self._api.insert(kinds.POD, successor(self._departed.popleft(), None))

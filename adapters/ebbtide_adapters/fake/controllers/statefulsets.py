@@ -46,7 +46,7 @@ class StatefulSets:
         stateful_set, ordinal = self._owners.get(owner), key.rpartition("-")[2]
         scaled_away = stateful_set and ordinal.isdecimal() and int(ordinal) not in _ordinals(stateful_set)
         if not scaled_away and key not in self._pods.objects:
-            self._api.create(kinds.POD, pod)
+            self._api.insert(kinds.POD, pod)
 
     def _retire(self, key: str) -> None:
         if key in self._pods.objects:
