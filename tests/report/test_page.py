@@ -2,8 +2,8 @@ import itertools
 from html.parser import HTMLParser
 
 import pytest
-from ebbtide_adapters.fake.simulation import CommandSpan, Simulation
 
+from ebbtide_adapters.fake.simulation import CommandSpan, Simulation
 from ebbtide_adapters.report.page import render_report
 from ebbtide_adapters.testing import node, pod
 from tests.support.outcomes import command
@@ -49,7 +49,7 @@ def test_each_node_is_shown_with_its_use_and_its_fate():
     assert [tile["class"] for tile in page.all("g")] == ["removed", "kept", "launched", "kept"]
     assert "old (medium): 1 pod, CPU 25%, Memory 50%" in page.text
     assert "new (small): 1 pod, CPU 50%, Memory 100%" in page.text
-    assert "25% cheaper, about 730 a month" in page.text
+    assert "25% cheaper, saving about 730 a month" in page.text
 
 
 def test_the_page_fetches_nothing_and_names_stay_text():

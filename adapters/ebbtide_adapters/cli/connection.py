@@ -7,13 +7,12 @@ from typing import TypeVar
 
 import anyio
 
+from ebbtide.model.control import CONTROL_NAME
 from ebbtide.model.kinds import CONFIG_MAP, CUSTOM_KINDS, STATE_KINDS, Manifest
 from ebbtide.ports import Cluster, Forbidden, NotFound
 from ebbtide_adapters.cli.terminal import warn
 
 T = TypeVar("T")
-
-CONTROL_CONFIG_MAP = "ebbtide-control"
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +46,7 @@ async def list_state(cluster: Cluster, namespace: str) -> list[Manifest]:
             if kind not in CUSTOM_KINDS:
                 warn(f"the API server does not serve {kind.plural} in {kind.api_version}")
     try:
-        objects += await cluster.list(CONFIG_MAP, namespace=namespace, fields={"metadata.name": CONTROL_CONFIG_MAP})
+        objects += await cluster.list(CONFIG_MAP, namespace=namespace, fields={"metadata.name": CONTROL_NAME})
     except Forbidden:
-        warn(f"ConfigMap {namespace}/{CONTROL_CONFIG_MAP} may not be read, so a pause would go unnoticed")
+        warn(f"ConfigMap {namespace}/{CONTROL_NAME} may not be read, so a pause would go unnoticed")
     return objects

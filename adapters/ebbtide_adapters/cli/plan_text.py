@@ -20,7 +20,7 @@ def write_plan(page: Page, plan: Plan, *, everything: bool) -> None:
     _summary(page, plan)
     _moves(page, plan.commands, everything)
     _held(page, [node for node in plan.nodes if node.verdict == "held"], everything)
-    for verdict, title in (("leaving", "Already leaving"), ("unmanaged", "In no pool, so never disrupted")):
+    for verdict, title in (("leaving", "Already leaving"), ("unmanaged", "Unmanaged, so never disrupted")):
         if names := [node.node for node in plan.nodes if node.verdict == verdict]:
             page.section(f"{title}: {counted(len(names), 'node')}")
             page.line(listed(names, None if everything else _NAMES_SHOWN), indent=1)
