@@ -13,23 +13,23 @@ WRITES = {
     "auto": [(NOTE, 0), (LAUNCH, 0), (NOTE, 1), (TAG, 0), (ERASE, 0)],
     "resize": [(NOTE, 0), (RESIZE, 0), (NOTE, 1), (NOTE, 2), (TAG, 0), (ERASE, 0)],
 }
+# To a new process, a write that never arrived looks like the one before it with a lost reply.
 every_crash = pytest.mark.parametrize(
-    ("launch", "action", "earlier", "takes_effect"),
-    [(launch, *write, effect) for launch, writes in WRITES.items() for write in writes for effect in (False, True)],
+    ("launch", "action", "earlier"), [(launch, *write) for launch, writes in WRITES.items() for write in writes]
 )
 
 
-async def crash_during_launch(aws, launch, action, earlier, takes_effect):
-    aws.disturb(action, *[None] * earlier, Fault(takes_effect=takes_effect))
+async def crash_during_launch(aws, launch, action, earlier):
+    aws.disturb(action, *[None] * earlier, Fault(takes_effect=True))
     async with aws.open(launch=launch) as provider:
         with pytest.raises(ProviderUnavailable):
             await aws.launched(provider, request())
 
 
 @every_crash
-async def test_a_launch_that_dies_at_any_write_is_resumed_with_one_instance(aws, launch, action, earlier, takes_effect):
+async def test_a_launch_that_dies_at_any_write_is_resumed_with_one_instance(aws, launch, action, earlier):
     [old] = aws.add_group(size=1)
-    await crash_during_launch(aws, launch, action, earlier, takes_effect)
+    await crash_during_launch(aws, launch, action, earlier)
     async with aws.open(launch=launch) as restarted:
         new = await aws.launched(restarted, request())
     aws.step()
@@ -37,11 +37,9 @@ async def test_a_launch_that_dies_at_any_write_is_resumed_with_one_instance(aws,
 
 
 @every_crash
-async def test_a_launch_that_dies_at_any_write_is_rolled_back_without_a_trace(
-    aws, launch, action, earlier, takes_effect
-):
+async def test_a_launch_that_dies_at_any_write_is_rolled_back_without_a_trace(aws, launch, action, earlier):
     [old] = aws.add_group(size=1)
-    await crash_during_launch(aws, launch, action, earlier, takes_effect)
+    await crash_during_launch(aws, launch, action, earlier)
     async with aws.open(launch=launch) as restarted:
         await restarted.cancel("t1")
         for instance in await restarted.instances():
@@ -133,7 +131,7 @@ async def test_a_token_whose_instance_has_ended_starts_no_other(aws):
 
 async def test_a_token_that_aws_may_have_forgotten_is_not_repeated(aws):
     aws.add_group()
-    await crash_during_launch(aws, "auto", LAUNCH, 0, takes_effect=False)
+    await crash_during_launch(aws, "auto", NOTE, 0)
     aws.clock.skipped += 86400
     async with aws.open() as provider:
         await provider.cancel("t1")
