@@ -90,7 +90,7 @@ def read_node(manifest: Manifest) -> Node:
     with reading("status.allocatable"):
         allocatable = parse_resources(status.get("allocatable")) or capacity
     with reading("status.conditions"):
-        ready = next((item for item in status.get("conditions") or () if item["type"] == "Ready"), {})
+        ready: Manifest = next((item for item in status.get("conditions") or () if item["type"] == "Ready"), {})
         ready_changed = optional_time(ready.get("lastTransitionTime"))
     return Node(
         name=meta["name"],
@@ -123,7 +123,9 @@ class NodeClaim(NamedTuple):
 def read_node_claim(manifest: Manifest) -> NodeClaim:
     status = manifest.get("status") or {}
     with reading("status.conditions"):
-        drifted = next((c for c in status.get("conditions") or () if c["type"] == "Drifted" and is_true(c)), {})
+        drifted: Manifest = next(
+            (c for c in status.get("conditions") or () if c["type"] == "Drifted" and is_true(c)), {}
+        )
         return NodeClaim(
             name=manifest["metadata"]["name"],
             node=status.get("nodeName") or "",

@@ -50,7 +50,7 @@ def affinity_mask(table: NodeTable, rules: NodeRules) -> Mask:
 
 
 def tolerated_mask(table: NodeTable, tolerations: tuple[Toleration, ...]) -> Mask:
-    return table.memo(("tolerated", tolerations), lambda: table.count_taints(lambda t: _repels(t, tolerations)) == 0)
+    return table.memo(("tolerated", tolerations), lambda: table.count_taints(lambda t: _repels(t, tolerations)) < 1)
 
 
 def node_mask(table: NodeTable, rules: NodeRules) -> Mask:

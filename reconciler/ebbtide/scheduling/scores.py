@@ -14,6 +14,7 @@ from ebbtide.state.node_table import Amounts, Rows
 
 # Plugin weights times the 100 points that each plugin can give.
 _TAINTS, _NODE_AFFINITY, _SPREAD, _POD_AFFINITY = 300, 200, 200, 200
+_FEW = 8
 
 
 def likeliest(layout: Layout, shape: Shape, rows: Rows, chance: Random) -> int:
@@ -25,8 +26,10 @@ def likeliest(layout: Layout, shape: Shape, rows: Rows, chance: Random) -> int:
     for plugin in (_taint_scores, _spread_scores, _node_affinity_scores, _pod_affinity_scores):
         if (more := plugin(layout, shape, rows)) is not None:
             scores += more
-    best = (scores == scores.max()).nonzero()[0]
-    return int(rows[best[int(chance.random() * len(best))]])
+    best: list[int] = rows[scores == scores.max()].tolist()
+    if len(best) <= _FEW:  # so that a close call does not depend on the order in which nodes were first seen
+        best.sort(key=lambda row: layout.table.node(row).name)
+    return best[int(chance.random() * len(best))]
 
 
 def _sample(rows: Rows, nodes: int, chance: Random) -> Rows:

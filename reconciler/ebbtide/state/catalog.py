@@ -42,11 +42,17 @@ class Catalog:
     def __bool__(self) -> bool:
         return bool(self._listed)
 
-    def set_offerings(self, offerings: Sequence[Offering]) -> None:
-        if offerings != self._listed:
-            self._listed = offerings
-            self._by_key = {offering.key[:3]: offering for offering in offerings}
-            self.version += 1
+    def set_offerings(self, offerings: Sequence[Offering]) -> bool:
+        """Returns whether anything changed."""
+        if offerings == self._listed:
+            return False
+        self._listed = offerings
+        self._by_key = {offering.key[:3]: offering for offering in offerings}
+        self.version += 1
+        return True
+
+    def listed(self, key: tuple[str, str, str, str]) -> Offering | None:
+        return next((offering for offering in self._listed if offering.key == key), None)
 
     def set_true_sizes(self, sizes: Mapping[str, Resources]) -> None:
         if sizes != self._sizes:
@@ -69,7 +75,8 @@ class Catalog:
         return self._of_type.get(instance_type)
 
     def _completed(self, offering: Offering, smallest_disk: int) -> Offering:
-        labels, allocatable = {}, {_DISK: smallest_disk} if smallest_disk else {}
+        labels: dict[str, str] = {}
+        allocatable = {_DISK: smallest_disk} if smallest_disk else {}
         if neighbour := self._in_zone.get(offering.zone):
             labels |= {key: value for key, value in neighbour.labels.items() if _describes_zone(key)}
         if specimen := self._of_type.get(offering.instance_type):
@@ -94,7 +101,9 @@ class Catalog:
             else:
                 variants = [{**choice, **own, **offering.labels} for choice in choices]
             qualified = [(offering, labels) for labels in variants if matches(wanted, labels)]
-            yield from qualified or [None]
+            yield from qualified
+            if not qualified:
+                yield None
 
     def why_none(self, pool: NodePool) -> str:
         """Why no offering qualifies for the pool. Empty if one does."""

@@ -17,6 +17,7 @@ from ebbtide.model.pool_manifest import parse_pool
 from ebbtide.model.selectors import parse_labels
 from ebbtide.model.workload import Controller, Pdb, read_controller, read_daemon, read_pdb
 from ebbtide.state.commitments import Commitments
+from ebbtide.state.conditions import Conditions
 from ebbtide.state.fleet import Fleet
 from ebbtide.state.occupancy import Occupancy, file_under
 from ebbtide.state.setbacks import Setbacks
@@ -39,6 +40,7 @@ class ClusterState:
         self.nodes = self.occupancy.nodes
         self.workloads = Workloads(self.occupancy)
         self.fleet = Fleet(self.nodes)
+        self.conditions = Conditions(self.nodes, self.fleet, now)
         self.commitments = Commitments(self.occupancy, self.topics)
         self.setbacks = Setbacks(now)
         self.control = Control()
@@ -51,6 +53,10 @@ class ClusterState:
         self.last_pod_left: dict[str, float] = {}
         self.surplus: frozenset[str] = frozenset()
         """Nodes that consolidation means to empty, and that pods should therefore avoid."""
+        self.stranded: dict[Owner, float] = {}
+        """Controllers with a pod that we displaced and that found no node, and since when."""
+        self.handovers: dict[str, Pod] = {}
+        """Pods that we detached from their ReplicaSets."""
         self.pod_reader = PodReader()
         self._doubts: dict[tuple[Kind, str], str] = {}
         self._attach_limits: dict[str, dict[str, int]] = {}
@@ -143,6 +149,11 @@ class ClusterState:
             return
         self.occupancy.set_pod(key, pod)
         topics: list[Any] = []
+        if self.handovers.pop(key, None):
+            topics.append(Topic.FLEET)
+        if pod and pod.wishes.handover:
+            self.handovers[key] = pod
+            topics.append(Topic.FLEET)
         for version in filter(None, (before, pod)):
             self.workloads.notice(version)
             topics += (version.node or Topic.PENDING, version.owner)
@@ -165,6 +176,7 @@ class ClusterState:
             self.occupancy.drop_node(name)
             self.last_pod_left.pop(name, None)
         self.fleet.set_node(before, node)
+        self.conditions.notice(name, node)
         self.topics.notify(Topic.PLANS, Topic.FLEET, name)
 
     def _set_attach_limits(self, name: str, limits: dict[str, int] | None) -> None:

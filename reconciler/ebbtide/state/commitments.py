@@ -70,10 +70,26 @@ class Commitments:
         """The provider IDs of the replacements of running commands, each with its command."""
         return {arrival.provider_id: arrival.command for arrival in self.arrivals.values() if arrival.provider_id}
 
+    def arrive(self, token: str, node: str) -> None:
+        """The real node takes over the claims on its stand-in."""
+        for claim in list(self._occupancy.claims_on(token)):
+            self._occupancy.retarget(claim, node if node in self._occupancy.nodes else None)
+        self._occupancy.drop_planned(token)
+
+    def give_back(self, command: str, node: str) -> None:
+        """Its pods stay. It keeps its share of the budget until the command has ended."""
+        for claim in self.open_claims(command):
+            if claim.phantom.node == node:
+                self._occupancy.release(claim)
+        self._stop_leaving(node)
+
     def let_go(self, node: str) -> None:
-        """The node has gone or has been given back."""
+        del self.departures[node]
+        self._stop_leaving(node)
+
+    def _stop_leaving(self, node: str) -> None:
         layout = self._occupancy.project()
-        if self.departures.pop(node, None) and node in layout.table.row_of:
+        if node in layout.table.row_of:
             layout.set_leaving(layout.table.row_of[node], False)
         self._topics.notify(Topic.PLANS)
 

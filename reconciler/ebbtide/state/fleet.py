@@ -1,24 +1,16 @@
 """Pools, which nodes belong to them, and what the provider says of those nodes."""
 
-import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
 
 from ebbtide.model import keys
 from ebbtide.model.kinds import Kind
 from ebbtide.model.node import Node, NodeClaim
 from ebbtide.model.offering import Instance, Interruption
-from ebbtide.model.pool import DEFAULT_EXPIRE_AFTER, NodePool
-from ebbtide.model.record import read_launched
+from ebbtide.model.pool import NodePool
 from ebbtide.model.selectors import matches
 from ebbtide.state.catalog import Catalog
 from ebbtide.state.occupancy import file_under
-
-
-class Drift(NamedTuple):
-    since: float
-    detail: str
 
 
 class Fleet:
@@ -30,7 +22,11 @@ class Fleet:
         self.launches: dict[str, Instance] = {}
         """By token."""
         self.interruptions: dict[str, Interruption] = {}
+        self.provider_drift: Mapping[str, str] = {}
+        self.touched: dict[str, None] = {}
+        """Nodes that Conditions has yet to look at again."""
         self._nodes = nodes
+        self._newcomers: dict[str, Node] = {}
         self._declared: dict[tuple[Kind, str], NodePool | None] = {}
         self._pools_of: dict[str, tuple[str, ...]] = {}
         self._members: dict[str, dict[str, Node]] = {}
@@ -38,8 +34,6 @@ class Fleet:
         self._usage: dict[str, Counter[str]] = {}
         self._node_claims: dict[str, NodeClaim] = {}
         self._claims_by_machine: dict[str, dict[str, NodeClaim]] = {}
-        self._provider_drift: Mapping[str, str] = {}
-        self._drifted_since: dict[str, float] = {}
         self._launch_errors: dict[str, tuple[NodePool, int, str]] = {}
 
     def declare_pool(self, kind: Kind, name: str, pool: NodePool | None) -> None:
@@ -68,11 +62,14 @@ class Fleet:
             self._enrol(after, present=True)
             file_under(self._by_provider_id, after.provider_id, after.name, after)
             self.catalog.learn_from(after)
+            if self.pool_of(after) and (before is None or before.provider_id != after.provider_id):
+                self._newcomers[after.name] = after
         elif before:
-            self._drifted_since.pop(before.name, None)
+            self._newcomers.pop(before.name, None)
             self.interruptions.pop(before.provider_id, None)
 
     def _enrol(self, node: Node, *, present: bool) -> None:
+        self.touched[node.name] = None
         if present:
             self._pools_of[node.name] = self._matching_pools(node)
         for name in self._pools_of[node.name] if present else self._pools_of.pop(node.name, ()):
@@ -106,6 +103,11 @@ class Fleet:
         """The summed capacity of the pool's nodes, and their number under `nodes`."""
         return Counter(self._usage.get(pool))
 
+    def newcomers(self) -> Collection[Node]:
+        """The nodes that have joined a pool since this was last asked."""
+        found, self._newcomers = self._newcomers, {}
+        return found.values()
+
     def nodes_of(self, provider_id: str) -> Collection[Node]:
         return self._by_provider_id.get(provider_id, {}).values() if provider_id else ()
 
@@ -113,6 +115,7 @@ class Fleet:
         for entry, value in ((self._node_claims.pop(name, None), None), (claim, claim)):
             for machine in filter(None, (entry.node, entry.provider_id) if entry else ()):
                 file_under(self._claims_by_machine, machine, name, value)
+                self._touch(machine)
         if claim:
             self._node_claims[name] = claim
 
@@ -128,8 +131,16 @@ class Fleet:
         return before != (self.instances, self.launches)
 
     def set_provider_drift(self, drift: Mapping[str, str]) -> bool:
-        changed, self._provider_drift = drift != self._provider_drift, drift
-        return changed
+        changed = sorted(drift.items() ^ self.provider_drift.items())
+        self.provider_drift = drift
+        for provider_id, _ in changed:
+            self._touch(provider_id)
+        return bool(changed)
+
+    def _touch(self, name_or_provider_id: str) -> None:
+        for name in (name_or_provider_id, *self._by_provider_id.get(name_or_provider_id, ())):
+            if name in self._nodes:
+                self.touched[name] = None
 
     def price(self, node: Node) -> float | None:
         instance = self.instances.get(node.provider_id)
@@ -144,44 +155,3 @@ class Fleet:
         if known is None or known[0] is not pool or known[1] != self.catalog.version:
             known = self._launch_errors[pool.name] = pool, self.catalog.version, self.catalog.why_none(pool)
         return known[2]
-
-    def drift(self, node: Node, now: float) -> Drift | None:
-        pool = self.pool_of(node)
-        claim = self.node_claim_of(node)
-        detail = pool and (
-            self._own_drift(node, pool)
-            or self._provider_drift.get(node.provider_id)
-            or (claim and claim.drift and f"NodeClaim {claim.name} is Drifted: {claim.drift}")
-        )
-        if not detail:
-            self._drifted_since.pop(node.name, None)
-            return None
-        recorded = node.moment(keys.DRIFTED_SINCE) or (claim.drifted_since if claim else None)
-        return Drift(recorded or self._drifted_since.setdefault(node.name, now), detail)
-
-    def _own_drift(self, node: Node, pool: NodePool) -> str:
-        launched = read_launched(node.annotations)
-        if launched and launched.template_hash != pool.template_hash:
-            return "spec.template has changed since the node was launched"
-        for requirement in pool.requirements:
-            key, value = requirement.key, node.labels.get(requirement.key)
-            if value is None and keys.cloud_owned(key):
-                offering = self.catalog.offering_of(node)
-                value = node.capacity_type if key == keys.CAPACITY_TYPE else offering and offering.labels.get(key)
-                if value is None:  # nobody says what the machine is, which does not make it wrong
-                    continue
-            if not requirement.accepts(value):
-                if self.catalog and self.launch_error(pool):  # a replacement would be just as wrong
-                    return ""
-                found = f"the node has {value}" if value is not None else "the node lacks that label"
-                return f"spec.template.spec.requirements has {requirement}, and {found}"
-        return ""
-
-    def expiry(self, node: Node) -> float:
-        """When the node expires."""
-        pool = self.pool_of(node)
-        if pool is None or node.created is None:
-            return math.inf
-        if pool.expire_after is not None:
-            return node.created + pool.expire_after
-        return node.created + DEFAULT_EXPIRE_AFTER if keys.LAUNCHED in node.annotations else math.inf

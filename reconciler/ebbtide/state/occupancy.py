@@ -45,6 +45,8 @@ class Occupancy:
         """By the UID of the pod that is to move."""
         self._on_node: dict[str, dict[str, Pod]] = {}
         self._owned: dict[Owner, dict[str, Pod]] = {}
+        self._unready: dict[Owner, dict[str, Pod]] = {}
+        self._nominated: dict[str, dict[str, Pod]] = {}
         self._claims_of: dict[Owner, dict[str, RoomClaim]] = {}
         self._claims_on: dict[str, dict[str, RoomClaim]] = {}
         self._projection: Layout | None = None
@@ -60,8 +62,17 @@ class Occupancy:
     def pods_of(self, owner: Owner | None) -> Collection[Pod]:
         return self._owned.get(owner, {}).values() if owner else ()
 
+    def has_unready(self, owner: Owner) -> bool:
+        return owner in self._unready
+
+    def nominated_for(self, node: str) -> Pod | None:
+        return next(iter(self._nominated.get(node, {}).values()), None)
+
     def claims_of(self, owner: Owner | None) -> Collection[RoomClaim]:
         return self._claims_of.get(owner, {}).values() if owner else ()
+
+    def is_displacing(self, owner: Owner) -> bool:
+        return any(claim.displaced for claim in self.claims_of(owner))
 
     def claims_on(self, node: str) -> Collection[RoomClaim]:
         return self._claims_on.get(node, {}).values()
@@ -102,10 +113,17 @@ class Occupancy:
         else:
             self.pods.pop(key, None)
         same = before is not None and pod is not None and before.uid == pod.uid
-        if before and (claim := self.claims.get(before.uid)) and not (same and pod and pod.active):
+        if (
+            before
+            and (claim := self.claims.get(before.uid))
+            and not (same and pod and pod.active and pod.owner == before.owner)
+        ):
             claim.displaced = True
         if pod and pod.node and pod.active and self.claims and not (same and before and before.node):
-            self._succeed(pod)
+            if pod.uid in self.claims:  # a Pending pod that a node was launched for
+                self.release(self.claims[pod.uid])
+            else:
+                self._succeed(pod)
 
     def _file(self, pod: Pod, value: Pod | None) -> None:
         if pod.node:
@@ -116,6 +134,10 @@ class Occupancy:
             self.pending.pop(pod.key, None)
         if pod.owner:
             file_under(self._owned, pod.owner, pod.key, value)
+            if not pod.ready:
+                file_under(self._unready, pod.owner, pod.key, value)
+        if pod.nominated and not pod.node and pod.active:
+            file_under(self._nominated, pod.nominated, pod.key, value)
 
     def _seat(self, pod: Pod, *, present: bool) -> None:
         if pod.node in self.nodes and not pod.terminal:

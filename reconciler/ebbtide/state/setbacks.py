@@ -21,12 +21,14 @@ class Setbacks:
         self._now = now
         self._known: dict[tuple[str, Hashable], Setback] = {}
 
-    def note(self, subject: tuple[str, Hashable], cause: str, rest: float, *, doubling: bool = True) -> Setback:
+    def note(
+        self, subject: tuple[str, Hashable], cause: str, rest: float, *, longest: float = _LONGEST_REST
+    ) -> Setback:
+        """Each further failure doubles the rest, up to `longest`."""
         now = self._now()
         self._known = {key: known for key, known in self._known.items() if known.until + _FORGOTTEN_AFTER > now}
         failures = self._known[subject].failures + 1 if subject in self._known else 1
-        if doubling:
-            rest = max(rest, min(rest * 2 ** min(failures - 1, 20), _LONGEST_REST))
+        rest = max(rest, min(rest * 2 ** min(failures - 1, 20), longest))
         self._known[subject] = Setback(now + rest, failures, cause)
         return self._known[subject]
 

@@ -1,0 +1,194 @@
+"""Takes proposals from the queue, in its order, and starts those that are ripe, allowed and still valid."""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NoReturn
+
+import anyio
+from anyio.abc import TaskGroup
+
+from ebbtide.admission.queue import Entry, ProposalQueue
+from ebbtide.admission.validation import Validator
+from ebbtide.admission.vetoes import Disruption, Veto, objection
+from ebbtide.model.budget import Reason
+from ebbtide.model.outcome import Blocker, Command
+from ebbtide.model.proposal import Proposal, Rank
+from ebbtide.policy.allowance import Allowance, allowance
+from ebbtide.policy.planner import Planner
+from ebbtide.ports import Clock
+from ebbtide.scheduling.work import in_slices
+from ebbtide.state.topics import Topic
+from ebbtide.tally import Tally
+
+log = logging.getLogger("ebbtide.admission")
+
+_COALESCING = 0.25
+_SHELF_LIFE = 120.0
+"""A ripe proposal that has waited this long is dropped, and its method looks again."""
+_PATIENCE_FOR_BUDGET = 20.0
+"""How long a batch waits for the rest of its budget before a smaller one is asked for."""
+_CONSENT_LASTS = 5.0
+_REST_AFTER_VETO = 60.0
+
+
+@dataclass(slots=True)
+class _Sweep:
+    """What the proposals that are still waiting reserve from those behind them."""
+
+    nodes: set[str] = field(default_factory=set)
+    budgets: set[tuple[str, Reason | None]] = field(default_factory=set)
+    """By pool and reason; None stands for every reason."""
+    empty_drifted: set[str] = field(default_factory=set)
+    multi_node: set[str] = field(default_factory=set)
+    wake_at: float = math.inf
+
+
+class Admission:
+    def __init__(
+        self,
+        planner: Planner,
+        validator: Validator,
+        clock: Clock,
+        tally: Tally,
+        start: Callable[[Command], None],
+        vetoes: Sequence[Veto] = (),
+    ) -> None:
+        self._state, self._settings = planner.state, planner.settings
+        self._validator, self._clock, self._tally, self._start, self._vetoes = validator, clock, tally, start, vetoes
+        self.queue = ProposalQueue(self._state.topics, clock.now)
+        self._consent: dict[Proposal, float | None] = {}
+        """Until when the host's consent holds, or None while it is being asked for."""
+
+    async def run(self) -> NoReturn:
+        topics = self._state.topics
+        try:
+            async with anyio.create_task_group() as asking:
+                while True:
+                    seen = dict(topics.versions)
+                    wake_at = await self.sweep(self._settings.validation_period, asking)
+                    self._tally.succeeded("admission")
+                    watched = (Topic.QUEUE, Topic.PLANS) if self.queue else (Topic.QUEUE,)
+                    if all(topics.versions[topic] == seen[topic] for topic in watched):
+                        await topics.wait(*watched, timeout=wake_at - self._clock.now())
+                    await anyio.sleep(_COALESCING)
+        finally:
+            self.queue.clear()
+            self._consent.clear()
+        raise AssertionError
+
+    async def sweep(self, ripening: float, asking: TaskGroup | None = None) -> float:
+        """One pass over the queue. Returns when the next is due if nothing changes."""
+        entries = self.queue.in_order()
+        sweep = _Sweep()
+        for entry in entries:
+            if entry.proposal.rank is Rank.DRIFTED_AND_EMPTY:
+                sweep.empty_drifted.update(entry.proposal.nodes.values())
+            elif entry.proposal.rank is Rank.MULTI_NODE:
+                sweep.multi_node.update(entry.proposal.nodes.values())
+        for node in filter(None, map(self._state.nodes.get, self._state.surplus)):
+            sweep.multi_node.update(self._state.fleet.pool_names(node))
+        for index, entry in enumerate(entries, start=1):
+            if index % 50 == 0:
+                await self._clock.breathe()
+            if entry.proposal in self.queue and self._is_due(entry, ripening, sweep):
+                await self._try(entry.proposal, sweep, asking)
+        return sweep.wake_at
+
+    def _is_due(self, entry: Entry, ripening: float, sweep: _Sweep) -> bool:
+        proposal, state, now = entry.proposal, self._state, self._clock.now()
+        pools = set(proposal.nodes.values())
+        ripe_at = entry.submitted + (ripening if proposal.rank.ripens else 0)
+        overtaken = any(name not in state.nodes or name in state.commitments.departures for name in proposal.nodes)
+        if overtaken or now >= ripe_at + _SHELF_LIFE or not pools <= state.fleet.pools.keys():
+            self._drop(proposal)
+            return False
+        sweep.wake_at = min(sweep.wake_at, ripe_at if now < ripe_at else ripe_at + _SHELF_LIFE)
+        if (proposal.rank is Rank.DRIFTED and pools & sweep.empty_drifted) or (
+            proposal.rank is Rank.SINGLE_NODE and pools & sweep.multi_node and not self.queue.starved(proposal)
+        ):
+            return False
+        behind = any((pool, reason) in sweep.budgets for pool in pools for reason in (None, proposal.reason))
+        # A sick node frees the budget that it holds, so those ahead of it would wait for it in vain.
+        if behind and proposal.rank is not Rank.URGENT and all(state.nodes[name].ready for name in proposal.nodes):
+            return False
+        if not self._has_budget(entry, sweep):
+            return False
+        free = sweep.nodes.isdisjoint(proposal.nodes)
+        if now < ripe_at:
+            sweep.nodes.update(proposal.nodes)
+        return free and now >= ripe_at
+
+    def _has_budget(self, entry: Entry, sweep: _Sweep) -> bool:
+        proposal, now = entry.proposal, self._clock.now()
+        for pool, count in Counter(proposal.nodes.values()).items():
+            allowed = allowance(
+                self._state, self._settings, self._state.fleet.pools[pool], proposal.reason, proposal.nodes
+            )
+            if allowed.remaining < count:
+                sweep.wake_at = min(sweep.wake_at, allowed.changes_at)
+                entry.short_since = (entry.short_since or now) if allowed.remaining else None
+                if count > allowed.size or now >= (entry.short_since or math.inf) + _PATIENCE_FOR_BUDGET:
+                    self._drop(proposal)
+                else:
+                    sweep.wake_at = min(sweep.wake_at, (entry.short_since or math.inf) + _PATIENCE_FOR_BUDGET)
+                    self._reserve(proposal, pool, allowed, sweep)
+                return False
+        return True
+
+    def _reserve(self, proposal: Proposal, pool: str, allowed: Allowance, sweep: _Sweep) -> None:
+        """One that is held back by its own reason's budget reserves nothing from the other reasons."""
+        shared = allowed.budget is not None and allowed.budget.reasons is None
+        sweep.budgets.add((pool, None if shared else proposal.reason))
+        if shared:
+            sweep.nodes.update(proposal.nodes)
+
+    async def _try(self, proposal: Proposal, sweep: _Sweep, asking: TaskGroup | None) -> None:
+        outcome: Command | Blocker | None = self._validator.obstacle(proposal)
+        if outcome is None and asking and not self._has_consent(proposal, asking):
+            sweep.nodes.update(proposal.nodes)
+            return
+        outcome = outcome or await in_slices(self._validator.admit(proposal), self._clock.breathe)
+        if isinstance(outcome, Command):
+            self.queue.withdraw(proposal, served=True)
+            self._consent.pop(proposal, None)
+            for name in proposal.nodes:
+                self._state.setbacks.clear(("proposal", (proposal.method, name)))
+            self._start(outcome)
+        elif outcome.passing:
+            sweep.nodes.update(proposal.nodes)
+        else:
+            log.debug("dropped a %s proposal for %s: %s", proposal.method, ", ".join(proposal.nodes), outcome.detail)
+            for name in proposal.nodes:  # so that a search and this check cannot disagree in a tight loop
+                self._state.setbacks.note(("proposal", (proposal.method, name)), outcome.detail, 0.5, longest=300)
+            self._drop(proposal)
+
+    def _drop(self, proposal: Proposal) -> None:
+        self.queue.withdraw(proposal)
+        self._consent.pop(proposal, None)
+        self._state.topics.notify(Topic.PLANS)
+
+    def _has_consent(self, proposal: Proposal, asking: TaskGroup) -> bool:
+        until = self._consent.get(proposal, 0.0)
+        if not self._vetoes or (until is not None and until > self._clock.now()):
+            return True
+        if until is not None:
+            self._consent[proposal] = None
+            asking.start_soon(self._ask, proposal)
+        return False
+
+    async def _ask(self, proposal: Proposal) -> None:
+        for name, pool in proposal.nodes.items():
+            pods = tuple(pod.key for pod in self._state.occupancy.pods_on(name) if pod.needs_a_place)
+            disruption = Disruption(name, pool, proposal.method, proposal.reason, pods)
+            if cause := await objection(self._vetoes, disruption, self._settings.veto_timeout):
+                self._state.setbacks.note(("node", name), cause, _REST_AFTER_VETO, longest=_REST_AFTER_VETO)
+                self._tally.commands[proposal.method, "vetoed"] += 1
+                self._drop(proposal)
+                return
+        self._consent.pop(proposal, None)
+        if proposal in self.queue:
+            self._consent[proposal] = self._clock.now() + _CONSENT_LASTS
+            self._state.topics.notify(Topic.QUEUE)

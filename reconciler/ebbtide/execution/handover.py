@@ -1,0 +1,46 @@
+"""Starts a single replica's successor before the pod goes.
+
+Without its template hash the pod is released by its ReplicaSet, which starts another, while Services still select it.
+Nothing is written to the Deployment, so there is nothing for an HPA or a GitOps tool to fight.
+"""
+
+from contextlib import suppress
+
+from ebbtide.execution.calls import Api
+from ebbtide.model import keys
+from ebbtide.model.kinds import POD, Manifest
+from ebbtide.model.pod import Pod
+from ebbtide.model.record import Handover, read_handover
+from ebbtide.ports import Cluster, Conflict, NotFound
+from ebbtide.state.cluster import ClusterState
+
+
+def _patch(uid: str, template_hash: str | None, annotation: str | None) -> Manifest:
+    # The API server refuses a change of UID, so a namesake is safe.
+    labels, annotations = {keys.TEMPLATE_HASH: template_hash}, {keys.HANDOVER: annotation}
+    return {"metadata": {"uid": uid, "labels": labels, "annotations": annotations}}
+
+
+async def detach(cluster: Cluster, pod: Pod, now: float) -> None:
+    assert pod.owner is not None
+    handover = Handover(pod.owner.name, pod.shape.labels[keys.TEMPLATE_HASH], now)
+    await cluster.patch(POD, pod.name, _patch(pod.uid, None, handover.encode()), namespace=pod.shape.namespace)
+
+
+async def reattach(api: Api, pod: Pod) -> None:
+    """The ReplicaSet adopts it again, and of two pods deletes the one that is not Ready."""
+    if (handover := read_handover(pod.wishes.handover)) and pod.active:
+        patch = _patch(pod.uid, handover.template_hash, None)
+        with suppress(NotFound, Conflict):
+            await api(lambda cluster: cluster.patch(POD, pod.name, patch, namespace=pod.shape.namespace))
+
+
+def is_relieved(state: ClusterState, pod: Pod) -> bool:
+    """Whether a detached pod's successor is Ready, or none is wanted any more."""
+    handover = read_handover(pod.wishes.handover)
+    if handover is None:
+        return False
+    owner = handover.owner(pod.shape.namespace)
+    controller = state.workloads.controllers.get(owner)
+    successors = (other for other in state.occupancy.pods_of(owner) if other.uid != pod.uid)
+    return controller is None or controller.replicas == 0 or any(other.active and other.ready for other in successors)

@@ -1,0 +1,92 @@
+"""What a running Reconciler reports about itself and about the nodes that stay."""
+
+import logging
+from typing import NoReturn
+
+import anyio
+
+from ebbtide.decider import DIAGNOSED_NODES, Decider, pool_problems
+from ebbtide.events import NodeHeld, Planned
+from ebbtide.model.budget import BUDGETED, Reason
+from ebbtide.model.outcome import Blocker, BudgetUse, NodeVerdict, PoolStatistics
+from ebbtide.policy.allowance import allowance
+from ebbtide.policy.blockers import pause_of
+from ebbtide.policy.diagnosis import diagnose
+from ebbtide.policy.planner import Planner
+from ebbtide.policy.worth import price_of
+from ebbtide.ports import Clock
+from ebbtide.scheduling.work import in_slices
+from ebbtide.state.topics import Topic
+from ebbtide.tally import Tally
+
+log = logging.getLogger("ebbtide")
+
+_EVERY = 60.0
+_REST_FACTOR = 100
+
+
+class Outlook:
+    def __init__(self, planner: Planner, clock: Clock, tally: Tally) -> None:
+        self._planner, self._state, self._clock, self._tally = planner, planner.state, clock, tally
+        self.held: dict[str, tuple[Blocker, float]] = {}
+        self.would_remove: int | None = None
+        self._warned: dict[str, tuple[str, ...]] = {}
+
+    def pools(self) -> dict[str, PoolStatistics]:
+        state, found = self._state, {}
+        drifted = state.conditions.drifted()
+        for name, pool in state.fleet.pools.items():
+            members, paused = state.fleet.members(name), pause_of(state, pool, Reason.DRIFTED)
+            allowances = {reason: allowance(state, self._planner.settings, pool, reason) for reason in BUDGETED}
+            found[name] = PoolStatistics(
+                nodes=len(members),
+                cost=price_of(state, members),
+                drifted=sum(node.name in drifted for node in members),
+                leaving=sum(departure.pool == name for departure in state.commitments.departures.values()),
+                budgets={why: BudgetUse(int(a.size) if a.budget else None, a.used) for why, a in allowances.items()},
+                paused=paused.detail if paused else "",
+                problems=pool_problems(state, name),
+            )
+        return found
+
+    async def watch(self, decider: Decider) -> NoReturn:
+        """Say why nodes stay and, in a dry run, what would be done: after changes, and within 1% of a core."""
+        state = self._state
+        while True:
+            began = anyio.current_time()
+            self._warn()
+            if self._planner.settings.dry_run:
+                plan = await decider.plan()
+                self.would_remove = sum(len(command.nodes) for command in plan.commands)
+                self._tally.publish(Planned(plan))
+                verdicts = list(plan.nodes)
+                seen = state.topics.versions[Topic.PLANS]
+            else:
+                seen, busy = state.topics.versions[Topic.PLANS], state.commitments.running or decider.admission.queue
+                work = diagnose(self._planner, simulations=0 if busy else DIAGNOSED_NODES)
+                verdicts = await in_slices(work, self._clock.breathe)
+            self._report(verdicts)
+            self._tally.succeeded("outlook")
+            rest = (anyio.current_time() - began) * _REST_FACTOR
+            await anyio.sleep(min(rest, 15 * _EVERY) + (5 if self._planner.settings.dry_run else _EVERY))
+            ends = (blocker.until for verdict in verdicts for blocker in verdict.blockers if blocker.until)
+            await state.topics.changed(Topic.PLANS, seen, min(ends, default=float("inf")) - state.now())
+
+    def _warn(self) -> None:
+        problems = {name: pool_problems(self._state, name) for name in self._state.fleet.pools}
+        for name, texts in problems.items():
+            for text in texts if texts != self._warned.get(name) else ():
+                log.warning("pool %s: %s", name, text)
+        self._warned = problems
+
+    def _report(self, verdicts: list[NodeVerdict]) -> None:
+        held = {v.node: (v.blockers[0], v.price or 0.0) for v in verdicts if v.verdict == "held"}
+        for name, (blocker, _) in held.items():
+            known = self.held.get(name)
+            if (
+                not blocker.passing
+                and blocker.code != "NotExamined"
+                and (known is None or known[0].code != blocker.code)
+            ):
+                self._tally.publish(NodeHeld(name, blocker))
+        self.held = held

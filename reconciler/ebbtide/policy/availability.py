@@ -1,0 +1,81 @@
+"""How much of a workload is down, and whether a single replica gets its successor first."""
+
+from typing import NamedTuple
+
+from ebbtide.model import keys
+from ebbtide.model.pod import Owner, Pod, Role
+from ebbtide.settings import Settings
+from ebbtide.state.cluster import ClusterState
+
+STARTUP_TIME = 300.0
+"""A pod that is not Ready after this long is taken to be failing, and not merely starting."""
+
+
+class Shortfall(NamedTuple):
+    limit: int
+    """How many may be down at once."""
+    missing: int
+    """Pods that are gone and have no successor yet."""
+    starting: list[Pod]
+
+    @property
+    def down(self) -> int:
+        return self.missing + len(self.starting)
+
+
+def shortfall(state: ClusterState, settings: Settings, owner: Owner) -> Shortfall:
+    """Read from the cluster alone, so that it survives a restart. Any unready pod that may be a successor counts."""
+    living = [pod for pod in state.occupancy.pods_of(owner) if pod.active]
+    controller = state.workloads.controllers.get(owner)
+    awaited = sum(claim.displaced for claim in state.occupancy.claims_of(owner)) - sum(not pod.node for pod in living)
+    missing = max(awaited, controller.replicas - len(living) if controller else 0, 0)
+    recent = min(min((pod.created for pod in living), default=0.0), state.now() - 2 * STARTUP_TIME)
+    leaving = state.commitments.departures
+    starting = [pod for pod in living if not pod.ready and pod.created > recent and pod.node not in leaving]
+    return Shortfall(max(1, int((len(living) + missing) * settings.max_displaced + 1e-9)), missing, starting)
+
+
+def in_motion(state: ClusterState, owner: Owner | None) -> bool:
+    """Whether some of the controller's pods are being replaced just now."""
+    since = state.now() - STARTUP_TIME
+    return bool(state.occupancy.claims_of(owner)) or any(
+        not pod.terminal and (pod.deleted_at is not None or (not pod.ready and pod.created > since))
+        for pod in state.occupancy.pods_of(owner)
+    )
+
+
+def wants_surge(state: ClusterState, pod: Pod) -> bool:
+    """Whether the pod is the one, Ready, replica of a workload that has opted in."""
+    controller = state.workloads.controllers.get(pod.owner) if pod.owner else None
+    if controller is None or controller.replicas != 1 or not pod.ready or pod.role is not Role.WORKLOAD:
+        return False
+    parent = state.workloads.parent_of(pod.owner)
+    for wish in (pod.wishes.surge, parent[1].surge if parent else controller.surge):
+        if wish is not None:
+            return wish
+    node = state.nodes.get(pod.node or "")
+    pool = state.fleet.pool_of(node) if node else None
+    return pool is not None and pool.surge
+
+
+def surge_obstacle(state: ClusterState, pod: Pod) -> str:
+    """Why two copies of the pod cannot run at once. Empty if they can."""
+    parent = state.workloads.parent_of(pod.owner)
+    if pod.owner and pod.owner.kind == "StatefulSet":
+        return "a StatefulSet never runs two pods of one name"
+    if parent is None or keys.TEMPLATE_HASH not in pod.shape.labels:
+        return "it does not belong to a Deployment"
+    if parent[1].recreates:
+        return f"{parent[0]} has the strategy Recreate"
+    if state.workloads.rolling_out(pod.owner):
+        return f"{parent[0]} is rolling out"
+    own = [name for name, _ in pod.shape.ephemeral]
+    for name in pod.shape.claims:
+        claim = state.occupancy.actual.facts.claims.data.get(name)
+        if name not in own and not (claim and any(mode.endswith("Many") for mode in claim.spec.modes)):
+            return f"only one node can write to the claim {name}"
+    return next((f"only one node can write to the disk {d.identity}" for d in pod.shape.disks if not d.shareable), "")
+
+
+def surges(state: ClusterState, pod: Pod) -> bool:
+    return wants_surge(state, pod) and not surge_obstacle(state, pod)

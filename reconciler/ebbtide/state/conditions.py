@@ -1,0 +1,143 @@
+"""Which nodes are drifted, expiring, booting, sick or on their way out."""
+
+import math
+from collections.abc import Callable, Mapping
+from enum import Enum
+from typing import NamedTuple
+
+from ebbtide.model import keys
+from ebbtide.model.node import Node
+from ebbtide.model.pool import DEFAULT_EXPIRE_AFTER, NodePool
+from ebbtide.model.record import read_launched
+from ebbtide.state.fleet import Fleet
+
+_BOOT_TAINTS = ("node.cloudprovider.kubernetes.io/uninitialized", "karpenter.sh/unregistered", "readiness.k8s.io/")
+_DRAIN_TAINTS = (keys.DISRUPTED, "karpenter.sh/disrupted", "ToBeDeletedByClusterAutoscaler")
+_LONGEST_BOOT = 15 * 60.0
+
+
+class Drift(NamedTuple):
+    since: float
+    detail: str
+
+
+class Health(Enum):
+    WELL = "well"
+    BOOTING = "booting"
+    SICK = "sick"
+    """It was Ready and no longer is."""
+
+
+def drain_sign(node: Node) -> str:
+    """What shows that someone, we included, is removing the node."""
+    if node.deleting:
+        return "a deletion timestamp"
+    return next((f"the taint {taint}" for taint in node.taints if taint.key in _DRAIN_TAINTS), "")
+
+
+class Conditions:
+    """Each node is judged again only after something that concerns it has changed."""
+
+    def __init__(self, nodes: Mapping[str, Node], fleet: Fleet, now: Callable[[], float]) -> None:
+        self._nodes, self._fleet, self._now = nodes, fleet, now
+        self._catalog_version = 0
+        self._was_ready: set[str] = set()
+        self._drifted: dict[str, Drift] = {}
+        self._expiries: dict[str, float] = {}
+        self._unsettled: dict[str, Node] = {}
+
+    def notice(self, name: str, node: Node | None) -> None:
+        if node is None:
+            self._was_ready.discard(name)
+            self._judge(name)
+        elif node.ready:
+            self._was_ready.add(name)
+
+    def catch_up(self, most: float = math.inf) -> bool:
+        """Judge up to `most` changed nodes, and return whether any are left."""
+        touched = self._fleet.touched
+        if self._catalog_version != self._fleet.catalog.version:
+            self._catalog_version = self._fleet.catalog.version
+            touched.update(dict.fromkeys(self._nodes))
+        now = self._now()
+        while touched and most > 0:
+            self._judge(next(reversed(touched)), now)
+            most -= 1
+        return bool(touched)
+
+    def drifted(self) -> Mapping[str, Drift]:
+        self.catch_up()
+        return self._drifted
+
+    def expiries(self) -> Mapping[str, float]:
+        """When each node expires that ever does."""
+        self.catch_up()
+        return self._expiries
+
+    def unsettled(self) -> Mapping[str, Node]:
+        """The nodes that are not well, or that show a `drain_sign`."""
+        self.catch_up()
+        return self._unsettled
+
+    def outdated(self) -> dict[str, str]:
+        """The nodes that pods should not land on, each with a word for why."""
+        now = self._now()
+        found = {name: "expired" for name, expiry in self.expiries().items() if expiry <= now}
+        for provider_id in self._fleet.interruptions:
+            found |= {
+                node.name: "interrupted" for node in self._fleet.nodes_of(provider_id) if self._fleet.pool_of(node)
+            }
+        return found | dict.fromkeys(self._drifted, "drifted")
+
+    def health(self, node: Node) -> Health:
+        pool = self._fleet.pool_of(node)
+        startup = [taint.key for taint in pool.startup_taints] if pool else []
+        if any(taint.key.startswith(_BOOT_TAINTS) or taint.key in startup for taint in node.taints):
+            return Health.BOOTING
+        if node.ready:
+            return Health.WELL
+        if node.name in self._was_ready:
+            return Health.SICK
+        # A restart forgets what was Ready. The kubelet's first report is as old as the Node; a later change is not.
+        born = node.created or 0.0
+        never_changed = node.ready_changed is None or node.ready_changed <= born + 30
+        return Health.BOOTING if never_changed and self._now() < born + _LONGEST_BOOT else Health.SICK
+
+    def _judge(self, name: str, now: float = 0.0) -> None:
+        self._fleet.touched.pop(name, None)
+        known = self._drifted.pop(name, None)
+        self._expiries.pop(name, None)
+        self._unsettled.pop(name, None)
+        if (node := self._nodes.get(name)) is None:
+            return
+        if self.health(node) is not Health.WELL or drain_sign(node):
+            self._unsettled[name] = node
+        if (pool := self._fleet.pool_of(node)) is None:
+            return
+        default = DEFAULT_EXPIRE_AFTER if keys.LAUNCHED in node.annotations else math.inf
+        lifetime = default if pool.expire_after is None else pool.expire_after
+        if node.created is not None and lifetime < math.inf:
+            self._expiries[name] = node.created + lifetime
+        claim = self._fleet.node_claim_of(node)
+        claimed = f"NodeClaim {claim.name} is Drifted: {claim.drift}" if claim and claim.drift else ""
+        if detail := self._own_drift(node, pool) or self._fleet.provider_drift.get(node.provider_id) or claimed:
+            recorded = node.moment(keys.DRIFTED_SINCE) or (claim.drifted_since if claim else None)
+            self._drifted[name] = Drift(recorded or (known.since if known else now), detail)
+
+    def _own_drift(self, node: Node, pool: NodePool) -> str:
+        launched, catalog = read_launched(node.annotations), self._fleet.catalog
+        if launched and launched.template_hash != pool.template_hash:
+            return "spec.template has changed since the node was launched"
+        for requirement in pool.requirements:
+            key, value = requirement.key, node.labels.get(requirement.key)
+            if value is None and keys.cloud_owned(key):
+                offering = catalog.offering_of(node)
+                value = {**(offering.labels if offering else {}), keys.CAPACITY_TYPE: node.capacity_type}.get(key)
+                if value is None:  # nobody says what the machine is, which does not make it wrong
+                    continue
+            if not requirement.accepts(value):
+                if catalog and self._fleet.launch_error(pool):  # a replacement would be just as wrong
+                    return ""
+                found = f"the node has {value}" if value is not None else "the node lacks that label"
+                return f"spec.template.spec.requirements has {requirement}, and {found}"
+        return ""
