@@ -19,9 +19,8 @@ import yaml
 
 from ebbtide.model import keys
 from ebbtide.model.kinds import NODE, POD
-from ebbtide.ports import Clock
 from ebbtide_adapters import testing
-from ebbtide_adapters.fake.kubelets import Kubelets
+from ebbtide_adapters.fake import Kubelets
 from ebbtide_adapters.files import write_catalog
 from ebbtide_adapters.kubernetes import connect
 
@@ -150,7 +149,7 @@ class Stage:
         for machine in () if self.booting else machines.keys() - self._joined:
             name, offering = _node_name(machine), self._offerings[machines[machine]]
             node = testing.node(name, offering, pool=None, labels=GROUP_LABELS)
-            self.plane.load([node | {"spec": {"providerID": machine}}])
+            self.plane.create(node | {"spec": {"providerID": machine}})
             self._joined.add(machine)
 
 
@@ -240,7 +239,7 @@ async def play(scenario, plane, cloud):
     stage = Stage(plane, cloud)
     try:
         async with connect(str(plane.kubeconfig)) as cluster, anyio.create_task_group() as tasks:
-            tasks.start_soon(Kubelets(cluster, Clock(), pod_start=0, serves=lambda node: True).run)
+            tasks.start_soon(Kubelets(cluster, pod_start=0).run)
             await scenario(stage)
             tasks.cancel_scope.cancel()
     finally:
