@@ -140,7 +140,7 @@ def test_status_and_abort_work_on_what_a_killed_daemon_left(plane, daemon, ebbti
     assert command["id"] in ebbtide("status").out
     assert ebbtide("abort", "node/big") == (0, "Gave back node/big.\n", "")
     assert not leaving(plane, "big")
-    assert ebbtide("abort", "node/big").status == 2
+    assert ebbtide("abort", "node/absent").status == 2
 
 
 def test_run_outlasts_an_api_server_that_is_down_at_its_start(plane, daemon):

@@ -47,9 +47,9 @@ def test_plan_describes_a_replacement(ebbtide, inputs):
 
 
 def test_the_text_says_what_was_read_and_what_holds_the_rest(ebbtide, inputs):
-    status, out, err = ebbtide("plan", *inputs(cluster(), pool()))
+    status, out, err = ebbtide("plan", *inputs(cluster(), pool(), node("kept", "small", annotations=PROTECTED)))
     assert (status, err) == (0, "")
-    for part in ("5 Pods", "3 Nodes", "1 PodDisruptionBudget", "saving 0.400/h", "default/batch-0"):
+    for part in ("5 Pods", "4 Nodes", "1 PodDisruptionBudget", "saving 0.400/h", "karpenter.sh/do-not-disrupt"):
         assert part in out
 
 

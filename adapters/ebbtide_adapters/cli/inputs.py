@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import click
-from ebbtide.survey import Survey
 
 from ebbtide.model.errors import InputError
 from ebbtide.model.kinds import NODE, POOL, POOL_KINDS, Kind, Manifest, key_of, kind_of
@@ -17,6 +16,7 @@ from ebbtide.model.offering import Offering
 from ebbtide.model.pool_manifest import parse_pool
 from ebbtide.ports import Clock
 from ebbtide.settings import Settings
+from ebbtide.survey import Survey
 from ebbtide_adapters.cli import options, parameters
 from ebbtide_adapters.cli.completeness import find_gaps
 from ebbtide_adapters.cli.connection import Kubeconfig, list_state

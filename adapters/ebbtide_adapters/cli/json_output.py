@@ -14,7 +14,6 @@ from ebbtide.model.units import format_time
 
 if TYPE_CHECKING:
     from ebbtide.operations import Status
-
     from ebbtide_adapters.cli.inputs import Reading
     from ebbtide_adapters.fake.simulation import Simulation
 

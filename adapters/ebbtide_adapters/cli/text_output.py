@@ -14,7 +14,6 @@ from ebbtide_adapters.report.wording import cost_change, counted, listed, money
 
 if TYPE_CHECKING:
     from ebbtide.operations import Status
-
     from ebbtide_adapters.cli.inputs import Reading
     from ebbtide_adapters.fake.simulation import Simulation
 
@@ -111,7 +110,7 @@ def _commands(page: Page, simulation: Simulation) -> None:
     if len(spans) <= _COMMANDS_SHOWN:
         rows = [
             (
-                format_duration(span.started),
+                format_duration(round(span.started)),
                 span.command.method,
                 span.outcome,
                 money(span.command.saving),

@@ -1,6 +1,6 @@
 # A made-up cluster of twelve nodes, priced by catalog.csv:
 #
-#   idle-1          is empty
+#   idle-1          is empty: the CI jobs that it was set aside for have ended
 #   old-1           is drifted: the pool no longer allows its instance type
 #   work-1..work-6  are underused
 #   db-1..db-3      run a database whose PodDisruptionBudget lets one pod leave at a time
@@ -38,7 +38,7 @@ items:
         kubernetes.io/hostname: idle-1
         node.kubernetes.io/instance-type: medium
         topology.kubernetes.io/zone: zone-a
-    spec: {providerID: "fake://idle-1"}
+    spec: {providerID: "fake://idle-1", taints: [{key: dedicated, value: ci, effect: NoSchedule}]}
     status: &medium
       allocatable: {cpu: "4", memory: 16Gi, pods: "60"}
       conditions: &ready [{type: Ready, status: "True", lastTransitionTime: *created}]
