@@ -9,7 +9,7 @@ from typing import Any
 from ebbtide.model.errors import InputError
 from ebbtide.ports import CloudProvider, ProviderContext
 
-__all__ = ["load_provider", "parse_switch", "provider_names", "read_options"]
+__all__ = ["load_provider", "provider_names", "read_options"]
 
 _ENTRY_POINT_GROUP = "ebbtide.providers"
 _PROVIDER_METHODS = tuple(name for name in vars(CloudProvider) if not name.startswith("_"))
@@ -60,13 +60,6 @@ def read_options(options: Mapping[str, str], parsers: Mapping[str, Callable[[str
         except ValueError as error:
             raise InputError(str(error), field=f"option {key}") from error
     return arguments
-
-
-def parse_switch(text: str) -> bool:
-    """A parser for `read_options`."""
-    if text.lower() not in ("true", "false"):
-        raise InputError(f"{text[:60]!r} is neither true nor false")
-    return text.lower() == "true"
 
 
 def _find(name: str) -> EntryPoint:

@@ -5,7 +5,7 @@ import pytest
 
 from ebbtide.model.errors import InputError
 from ebbtide.ports import ProviderContext
-from ebbtide_adapters.providers import load_provider, parse_switch, provider_names, read_options
+from ebbtide_adapters.providers import load_provider, provider_names
 
 pytestmark = pytest.mark.anyio
 
@@ -105,9 +105,3 @@ async def test_the_callers_own_error_is_not_blamed_on_the_provider(install):
     with pytest.raises(InputError, match=r"^bad pool$"):
         async with load_provider("acme", ProviderContext()):
             raise InputError("bad pool")
-
-
-def test_a_switch_is_true_or_false():
-    assert read_options({"a": "True", "b": "false"}, {"a": parse_switch, "b": parse_switch}) == {"a": True, "b": False}
-    with pytest.raises(InputError, match="option a: 'yes' is neither true nor false"):
-        read_options({"a": "yes"}, {"a": parse_switch})
