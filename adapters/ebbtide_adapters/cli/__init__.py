@@ -13,7 +13,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     # Importing NumPy starts a thread with its own buffers for each core of the machine, and we use none of them.
     for variable in _THREAD_POOLS:
         os.environ.setdefault(variable, "1")
-    from ebbtide_adapters.cli.failures import exit_status
+    try:
+        from ebbtide_adapters.cli.failures import exit_status
+    except KeyboardInterrupt:
+        return 1
 
     def dispatch() -> None:
         from ebbtide_adapters.cli.root import ebbtide

@@ -10,7 +10,7 @@ from ebbtide.model.outcome import PoolStatistics
 from ebbtide.ports import Cluster, ClusterError, NotFound
 from ebbtide_adapters.publishing.source import Containment, Source
 
-_INTERVAL = 5.0
+_INTERVAL = 10.0
 
 
 async def publish_pool_status(reconciler: Source, cluster: Cluster) -> None:
