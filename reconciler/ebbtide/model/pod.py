@@ -1,8 +1,13 @@
-"""A pod, reduced to what scheduling and eviction need."""
+"""A pod, reduced to what scheduling and eviction need.
 
-from dataclasses import dataclass, field
+What exists once for each pod or workload is a Struct with `gc=False`. The garbage collector then visits neither it nor
+the dictionaries and tuples that hold it, and its pauses in a host's event loop stay short. None can be part of a cycle.
+"""
+
 from enum import Enum
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from ebbtide.model.selectors import Labels, NodeTerm, Selector, Toleration
 from ebbtide.model.storage import ClaimSpec
@@ -15,7 +20,7 @@ class Role(Enum):
     MIRROR = "mirror"
 
 
-class NodeRules(NamedTuple):
+class NodeRules(Struct, frozen=True, gc=False, cache_hash=True):
     """What a pod asks of a node's labels and taints. Pods with equal rules share one mask of nodes."""
 
     selector: Selector = ()
@@ -23,7 +28,7 @@ class NodeRules(NamedTuple):
     tolerations: tuple[Toleration, ...] = ()
 
 
-class PodTerm(NamedTuple):
+class PodTerm(Struct, frozen=True, gc=False):
     """One term of inter-pod affinity or anti-affinity."""
 
     topology_key: str
@@ -32,7 +37,7 @@ class PodTerm(NamedTuple):
     namespace_selector: Selector | None = None
 
 
-class Spread(NamedTuple):
+class Spread(Struct, frozen=True, gc=False):
     topology_key: str
     selector: Selector | None
     max_skew: int = 1
@@ -53,8 +58,7 @@ class InlineDisk(NamedTuple):
     shareable: bool
 
 
-@dataclass(frozen=True, slots=True, eq=False, weakref_slot=True)
-class Shape:
+class Shape(Struct, frozen=True, eq=False, weakref=True):
     """All that the scheduler looks at. Replicas share one Shape, which is compared by identity."""
 
     namespace: str
@@ -63,7 +67,7 @@ class Shape:
     """Only non-zero amounts, and `pods`: 1."""
     scored: tuple[int, int]
     """CPU and memory as the scheduler scores them, with its defaults for containers that request nothing."""
-    rules: NodeRules = field(default_factory=NodeRules)
+    rules: NodeRules = NodeRules()
     ports: tuple[HostPort, ...] = ()
     affinity: tuple[PodTerm, ...] = ()
     anti_affinity: tuple[PodTerm, ...] = ()
@@ -86,7 +90,7 @@ class Shape:
         return bool(self.spreads or self.affinity or self.anti_affinity)
 
 
-class Owner(NamedTuple):
+class Owner(Struct, frozen=True, gc=False, order=True, cache_hash=True):
     namespace: str
     kind: str
     name: str
@@ -95,7 +99,7 @@ class Owner(NamedTuple):
         return f"{self.kind} {self.namespace}/{self.name}"
 
 
-class Wishes(NamedTuple):
+class Wishes(Struct, frozen=True, gc=False):
     """A pod's annotations, as far as they concern disruption. Fields named `*_key` hold the annotation's key."""
 
     protected_key: str = ""
@@ -111,8 +115,7 @@ class Wishes(NamedTuple):
     deletion_cost: int = 0
 
 
-@dataclass(frozen=True, slots=True)
-class Pod:
+class Pod(Struct, frozen=True, gc=False):
     key: str
     """`namespace/name`."""
     uid: str
@@ -133,7 +136,7 @@ class Pod:
     unschedulable: bool = False
     gated: bool = False
     nominated: str = ""
-    wishes: Wishes = field(default_factory=Wishes)
+    wishes: Wishes = Wishes()
 
     @property
     def name(self) -> str:

@@ -1,7 +1,7 @@
 """Controllers, DaemonSets and PodDisruptionBudgets."""
 
-from dataclasses import replace
-from typing import NamedTuple
+from msgspec import Struct
+from msgspec.structs import replace
 
 from ebbtide.model.errors import reading
 from ebbtide.model.kinds import Manifest
@@ -19,7 +19,7 @@ _DAEMON_TOLERATIONS = tuple(
 )
 
 
-class Controller(NamedTuple):
+class Controller(Struct, frozen=True, gc=False):
     """A Deployment, ReplicaSet or StatefulSet."""
 
     replicas: int
@@ -61,7 +61,7 @@ def read_daemon(daemon_set: Manifest, reader: PodReader) -> Pod:
         template = daemon_set["spec"]["template"]
         own = {"name": meta["name"], "namespace": meta.get("namespace")}
         pod = reader.read({"metadata": {**(template.get("metadata") or {}), **own}, "spec": template["spec"]})
-    rules = pod.shape.rules._replace(tolerations=pod.shape.rules.tolerations + _DAEMON_TOLERATIONS)
+    rules = replace(pod.shape.rules, tolerations=pod.shape.rules.tolerations + _DAEMON_TOLERATIONS)
     owner = Owner(pod.shape.namespace, "DaemonSet", meta["name"])
     return replace(pod, role=Role.DAEMON, owner=owner, shape=replace(pod.shape, rules=rules))
 
@@ -69,11 +69,11 @@ def read_daemon(daemon_set: Manifest, reader: PodReader) -> Pod:
 def daemon_like(pod: Pod) -> Pod:
     """The same for a DaemonSet of which only a pod is known. Its controller has pinned that pod to a node by name."""
     terms = tuple(term._replace(names=()) for term in pod.shape.rules.terms or () if term.labels)
-    shape = replace(pod.shape, rules=pod.shape.rules._replace(terms=terms or None))
+    shape = replace(pod.shape, rules=replace(pod.shape.rules, terms=terms or None))
     return replace(pod, node=None, deleted_at=None, shape=shape)
 
 
-class Pdb(NamedTuple):
+class Pdb(Struct, frozen=True, gc=False):
     key: str
     selector: Selector | None
     allowed: int

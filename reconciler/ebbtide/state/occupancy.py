@@ -1,8 +1,10 @@
 """Nodes and pods as they are, and as they will be once the running commands are done."""
 
 from collections.abc import Collection, Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TypeVar
+
+from msgspec.structs import replace
 
 from ebbtide.model.node import Node
 from ebbtide.model.pod import Owner, Pod, Role
