@@ -1,0 +1,122 @@
+"""The seeded fault simulation. `python -m tests.faults.simulation FIRST LAST` runs a range of seeds."""
+
+import argparse
+import logging
+import sys
+import time
+from collections import Counter
+from contextlib import contextmanager
+from dataclasses import dataclass
+from random import Random
+
+from ebbtide_adapters.fake import run_virtual
+from ebbtide_adapters.testing import NOW, World, catalog
+from tests.faults.chaos import Chaos
+from tests.faults.checker import Checker
+from tests.faults.scenario import CORES, ZONES, random_scenario
+
+_STRIKES = 14
+_QUIET = 200
+_SETTLES_WITHIN = 2 * 3600
+
+
+@dataclass
+class Outcome:
+    violations: list
+    history: list
+    """All that happened, as pairs of a time and a line."""
+    totals: Counter
+
+
+class _Journal(logging.Handler):
+    """Keeps the Reconciler's log. A traceback in it is a failure that nothing expected."""
+
+    def __init__(self, world, checker):
+        super().__init__()
+        self.lines, self._world, self._checker = [], world, checker
+
+    def emit(self, record):
+        self.lines.append((round(self._world.timeline.now, 3), f"log {record.getMessage()}"))
+        if record.exc_info:
+            self._checker.report("exception", self.format(record))
+
+    @contextmanager
+    def listening(self):
+        logger = logging.getLogger("ebbtide")
+        level, propagate = logger.level, logger.propagate
+        logger.addHandler(self)
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
+        try:
+            yield
+        finally:
+            logger.removeHandler(self)
+            logger.setLevel(level)
+            logger.propagate = propagate
+
+
+def simulate(seed):
+    return run_virtual(_simulate, seed, seed=seed)
+
+
+async def _simulate(seed):
+    chance = Random(seed)
+    scenario = random_scenario(chance)
+    world = World(catalog(*CORES, zones=ZONES), NOW, seed=seed, **scenario.provider)
+    world.add(scenario.objects)
+    checker = Checker(world, scenario)
+    chaos, journal = Chaos(world, scenario, checker, chance), _Journal(world, checker)
+    with journal.listening():
+        async with world.running():
+            await world.start(scenario.settings)
+            for _ in range(_STRIKES):
+                await world.advance(chance.expovariate(1 / 10))
+                await chaos.strike()
+            await chaos.calm_down()
+            await _settle(world, checker)
+    history = [(at, f"user {action} {detail}") for at, action, detail in chaos.log] + journal.lines
+    history += [(event["t"], " ".join(map(str, list(event.values())[1:]))) for event in world.timeline.events]
+    totals = Counter(span.outcome for span in world.commands.values())
+    totals.update(evictions=world.timeline.evictions, launches=world.timeline.launches)
+    totals.update(kills=sum(action == "kill" for _, action, _ in chaos.log))
+    return Outcome(checker.violations, sorted(history, key=lambda entry: entry[0]), totals)
+
+
+async def _settle(world, checker):
+    def is_over():
+        return checker.violations or (world.is_settled(_QUIET) and not any(checker.unfinished()))
+
+    await world.advance(_QUIET)
+    try:
+        await world.until(is_over, within=_SETTLES_WITHIN, every=30)
+    except TimeoutError:
+        for rule, detail in list(checker.unfinished()) or [("settles", "commands keep coming")]:
+            checker.report(rule, detail)
+    for instance in await world.provider.instances():
+        if not instance.provider_id and not checker.violations:
+            checker.report("leak", f"the launch {instance.token} was never withdrawn")
+
+
+def main():
+    parser = argparse.ArgumentParser(description="Run seeds of the fault simulation. A single seed prints its history.")
+    parser.add_argument("first", type=int)
+    parser.add_argument("last", type=int, nargs="?")
+    arguments = parser.parse_args()
+    seeds = range(arguments.first, (arguments.last or arguments.first) + 1)
+    failed, totals = [], Counter()
+    for done, seed in enumerate(seeds, start=1):
+        outcome = simulate(seed)
+        totals += outcome.totals
+        for at, line in outcome.history if arguments.last is None else ():
+            print(f"{at:9.3f} {line}")
+        for violation in outcome.violations[:3]:
+            print(f"seed {seed}: {violation.rule} at {violation.time}: {violation.detail}", flush=True)
+        failed += [seed] if outcome.violations else []
+        if done % 50 == 0 or done == len(seeds):
+            pace = f"{time.process_time() / done:.2f} s of CPU a seed"
+            print(f"{done} of {len(seeds)} seeds, {len(failed)} failed, {pace}, {dict(totals)}", flush=True)
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
