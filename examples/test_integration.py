@@ -2,7 +2,7 @@
 
 import pytest
 
-from ebbtide.ports import ProviderUnavailable
+from ebbtide import ProviderUnavailable
 from ebbtide_adapters.fake import Fault
 from ebbtide_adapters.testing import deployment, node, pdb, pool, requirement
 

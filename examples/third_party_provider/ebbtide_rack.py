@@ -8,9 +8,17 @@ from typing import Any
 
 import anyio.to_thread
 
-from ebbtide.model.errors import InputError
-from ebbtide.model.offering import ON_DEMAND, Instance, LaunchRequest, Offering
-from ebbtide.ports import CloudProvider, InsufficientCapacity, ProviderContext, ProviderUnavailable
+from ebbtide import (
+    ON_DEMAND,
+    CloudProvider,
+    InputError,
+    Instance,
+    InsufficientCapacity,
+    LaunchRequest,
+    Offering,
+    ProviderContext,
+    ProviderUnavailable,
+)
 from ebbtide_adapters.providers import read_options
 
 SCHEMA = """CREATE TABLE servers (

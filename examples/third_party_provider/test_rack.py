@@ -5,7 +5,7 @@ import anyio.lowlevel
 import pytest
 from ebbtide_rack import SCHEMA
 
-from ebbtide.ports import ProviderContext
+from ebbtide import ProviderContext
 from ebbtide_adapters.conformance import CHECKS, Subject
 from ebbtide_adapters.providers import load_provider
 

@@ -1,19 +1,40 @@
 """Ebbtide takes nodes out of a Kubernetes cluster without hurting what runs on it.
 
-What is exported here, and the module `ebbtide.events`, is the public API. Everything else may change.
+What is exported here and from `ebbtide.events` is the public API. Everything else may change.
 """
 
 from ebbtide.admission.vetoes import Disruption, Veto
 from ebbtide.methods.custom import CustomMethod, NodeView
+from ebbtide.model import kinds
 from ebbtide.model.budget import Reason
 from ebbtide.model.errors import InputError
-from ebbtide.model.offering import Instance, Interruption, LaunchRequest, Offering, Quota
-from ebbtide.model.outcome import Command, Statistics
+from ebbtide.model.kinds import Kind, Manifest
+from ebbtide.model.offering import ON_DEMAND, RESERVED, SPOT, Instance, Interruption, LaunchRequest, Offering, Quota
+from ebbtide.model.outcome import (
+    Blocker,
+    BudgetUse,
+    Command,
+    NodeVerdict,
+    Plan,
+    PoolStatistics,
+    Replacement,
+    Search,
+    Statistics,
+)
 from ebbtide.model.selectors import Taint
 from ebbtide.ports import (
+    Clock,
     CloudProvider,
+    Cluster,
+    ClusterError,
+    ClusterUnavailable,
+    Conflict,
+    EvictionRefused,
+    Forbidden,
     InsufficientCapacity,
     InterruptionSource,
+    NotFound,
+    Observer,
     ProviderContext,
     ProviderError,
     ProviderUnavailable,
@@ -22,26 +43,48 @@ from ebbtide.reconciler import Reconciler
 from ebbtide.settings import Settings
 
 __all__ = [
+    "ON_DEMAND",
+    "RESERVED",
+    "SPOT",
+    "Blocker",
+    "BudgetUse",
+    "Clock",
     "CloudProvider",
+    "Cluster",
+    "ClusterError",
+    "ClusterUnavailable",
     "Command",
+    "Conflict",
     "CustomMethod",
     "Disruption",
+    "EvictionRefused",
+    "Forbidden",
     "InputError",
     "Instance",
     "InsufficientCapacity",
     "Interruption",
     "InterruptionSource",
+    "Kind",
     "LaunchRequest",
+    "Manifest",
+    "NodeVerdict",
     "NodeView",
+    "NotFound",
+    "Observer",
     "Offering",
+    "Plan",
+    "PoolStatistics",
     "ProviderContext",
     "ProviderError",
     "ProviderUnavailable",
     "Quota",
     "Reason",
     "Reconciler",
+    "Replacement",
+    "Search",
     "Settings",
     "Statistics",
     "Taint",
     "Veto",
+    "kinds",
 ]

@@ -1,17 +1,28 @@
-"""Typed events, and their delivery to subscribers that may be slow."""
+"""What `Reconciler.subscribe` delivers. Later releases may add kinds of event, and fields to these."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
-import anyio
-from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
-
 from ebbtide.model.outcome import Blocker, Command, Plan
+
+__all__ = [
+    "CommandFinished",
+    "CommandRolledBack",
+    "CommandStarted",
+    "DriftPaused",
+    "Event",
+    "NodeHeld",
+    "NodeLaunched",
+    "NodeTerminated",
+    "Planned",
+    "PodEvicted",
+    "SearchTimedOut",
+]
 
 
 @dataclass(frozen=True, slots=True)
 class CommandStarted:
+    """Also published by a process that resumes the command."""
+
     command: Command
 
 
@@ -92,26 +103,3 @@ Event = (
     | DriftPaused
     | Planned
 )
-
-
-class EventBus:
-    def __init__(self) -> None:
-        self._subscribers: list[MemoryObjectSendStream[Event]] = []
-        self.dropped = 0
-
-    @contextmanager
-    def subscribe(self, buffer: int) -> Iterator[MemoryObjectReceiveStream[Event]]:
-        send, receive = anyio.create_memory_object_stream[Event](buffer)
-        with send, receive:
-            self._subscribers.append(send)
-            try:
-                yield receive
-            finally:
-                self._subscribers.remove(send)
-
-    def publish(self, event: Event) -> None:
-        for subscriber in self._subscribers:
-            try:
-                subscriber.send_nowait(event)
-            except (anyio.WouldBlock, anyio.BrokenResourceError):
-                self.dropped += 1

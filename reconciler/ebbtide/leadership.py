@@ -11,14 +11,18 @@ import anyio
 
 from ebbtide.model.control import LEASE_NAME
 from ebbtide.model.kinds import LEASE, Manifest
-from ebbtide.ports import Clock, Cluster, ClusterError, Conflict, NotFound
+from ebbtide.ports import Clock, Cluster, ClusterError, ClusterUnavailable, Conflict, NotFound
 
 log = logging.getLogger("ebbtide.leadership")
 
+RENEW_EVERY = 2.0
 _DURATION = 15
 _TENURE = 10.0
 """We stop this long after sending our last successful renewal; others wait `_DURATION` from seeing it."""
-_RENEW_EVERY = 2.0
+_ATTEMPT_TIMEOUT = 5.0
+_PARTING = 2
+"""What is left of a Lease that we give up: a moment for calls that were cancelled on their way."""
+_DELETED = "deleted"
 
 
 class Election:
@@ -27,7 +31,7 @@ class Election:
     def __init__(self, cluster: Cluster, clock: Clock, namespace: str, identity: str) -> None:
         self._cluster, self._clock, self._namespace, self._identity = cluster, clock, namespace, identity
         self._until = -math.inf
-        self._seen: tuple[str, float] = ("", 0.0)
+        self._version, self._version_seen = "", 0.0
         self._complaint = ""
 
     def leads(self) -> bool:
@@ -38,13 +42,13 @@ class Election:
         try:
             while True:
                 while not await self._try():
-                    await anyio.sleep(_RENEW_EVERY)
+                    await anyio.sleep(RENEW_EVERY)
                 log.info("leading as %s", self._identity)
                 with anyio.CancelScope(deadline=self._until) as tenure:
                     async with anyio.create_task_group() as tasks:
                         tasks.start_soon(work)
                         while True:
-                            await anyio.sleep(_RENEW_EVERY)
+                            await anyio.sleep(RENEW_EVERY)
                             await self._try()
                             tenure.deadline = self._until
                 log.warning("no longer leading: the Lease could not be renewed")
@@ -54,9 +58,11 @@ class Election:
     async def _try(self) -> bool:
         sent = anyio.current_time()
         try:
-            with anyio.move_on_after(_TENURE / 2):
-                held = await self._acquire()
-                self._until, self._complaint = sent + _TENURE if held else -math.inf, ""
+            with anyio.move_on_after(_ATTEMPT_TIMEOUT) as attempt:
+                self._until = sent + _TENURE if await self._acquire() else -math.inf
+            if attempt.cancelled_caught:
+                raise ClusterUnavailable(f"no reply within {_ATTEMPT_TIMEOUT:g}s")
+            self._complaint = ""
         except Conflict:
             pass
         except ClusterError as error:
@@ -69,35 +75,40 @@ class Election:
         now = datetime.fromtimestamp(self._clock.now(), UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
         spec: Manifest = {"holderIdentity": self._identity, "leaseDurationSeconds": _DURATION, "renewTime": now}
         try:
-            lease = await self._cluster.get(LEASE, LEASE_NAME, namespace=self._namespace)
+            lease = await self._read()
         except NotFound:
-            # Deleted under a leader, which goes on acting until it notices.
-            if self._seen[0] and not self.leads() and anyio.current_time() < self._seen[1] + _DURATION + _RENEW_EVERY:
+            # If it was deleted, its holder goes on acting until it notices.
+            if self._version and not self.leads() and self._age_of(_DELETED) < _DURATION:
                 return False
             metadata = {"name": LEASE_NAME, "namespace": self._namespace}
             manifest = {"apiVersion": LEASE.api_version, "kind": LEASE.name, "metadata": metadata}
             await self._cluster.create(LEASE, {**manifest, "spec": {**spec, "acquireTime": now}})
             return True
-        version, held = lease["metadata"]["resourceVersion"], lease.get("spec") or {}
-        if version != self._seen[0]:
-            self._seen = version, anyio.current_time()
+        held, age = lease.get("spec") or {}, self._age_of(lease["metadata"]["resourceVersion"])
         if held.get("holderIdentity") != self._identity:
-            expires = self._seen[1] + (held.get("leaseDurationSeconds") or _DURATION)
-            if held.get("holderIdentity") and anyio.current_time() < expires:
+            if held.get("holderIdentity") and age < (held.get("leaseDurationSeconds") or _DURATION):
                 return False
             spec |= {"acquireTime": now, "leaseTransitions": (held.get("leaseTransitions") or 0) + 1}
-        await self._patch(version, spec)
+        await self._write(lease, spec)
         return True
 
-    async def _patch(self, version: str, spec: Manifest) -> None:
-        patch = {"metadata": {"resourceVersion": version}, "spec": spec}
+    def _age_of(self, version: str) -> float:
+        """For how long we have seen the Lease at this version."""
+        if version != self._version:
+            self._version, self._version_seen = version, anyio.current_time()
+        return anyio.current_time() - self._version_seen
+
+    async def _read(self) -> Manifest:
+        return await self._cluster.get(LEASE, LEASE_NAME, namespace=self._namespace)
+
+    async def _write(self, lease: Manifest, spec: Manifest) -> None:
+        patch = {"metadata": {"resourceVersion": lease["metadata"]["resourceVersion"]}, "spec": spec}
         await self._cluster.patch(LEASE, LEASE_NAME, patch, namespace=self._namespace)
 
     async def _release(self) -> None:
-        """Shorten the Lease, leaving a moment for calls that were cancelled on their way."""
         led, self._until = self.leads(), -math.inf
         if led:
-            with anyio.move_on_after(2, shield=True), suppress(ClusterError):
-                lease = await self._cluster.get(LEASE, LEASE_NAME, namespace=self._namespace)
-                if lease["spec"].get("holderIdentity") == self._identity:
-                    await self._patch(lease["metadata"]["resourceVersion"], {"leaseDurationSeconds": 2})
+            with anyio.move_on_after(_PARTING, shield=True), suppress(ClusterError):
+                lease = await self._read()
+                if (lease.get("spec") or {}).get("holderIdentity") == self._identity:
+                    await self._write(lease, {"leaseDurationSeconds": _PARTING})

@@ -1,26 +1,34 @@
 """What an operator does by hand. All of it works on the cluster alone, with the daemon up or down."""
 
+import re
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from random import Random
+
+import anyio
 
 from ebbtide.execution.calls import Api, Retrier
 from ebbtide.execution.handover import reattach
 from ebbtide.execution.marks import record_on
 from ebbtide.execution.node_edits import NodeEdit, edit_node
 from ebbtide.execution.notes import write_notes
+from ebbtide.leadership import RENEW_EVERY
 from ebbtide.model import keys, kinds
 from ebbtide.model.control import CONTROL_NAME, DRIFT_PAUSED, LEASE_NAME, PAUSED, Control, pool_key, read_control
 from ebbtide.model.errors import InputError
+from ebbtide.model.kinds import Manifest
 from ebbtide.model.node import Node, read_node
 from ebbtide.model.pod_manifest import PodReader
 from ebbtide.model.pool_manifest import parse_pool
-from ebbtide.model.record import Phase
-from ebbtide.model.units import format_time
+from ebbtide.model.record import Phase, read_record
+from ebbtide.model.units import format_time, optional_time
 from ebbtide.ports import Cluster, NotFound
 
 _REST_AFTER_ABORT = 3600.0
+_CLOCK_SKEW = 30.0
+_POOL_NAME = re.compile(r"[A-Za-z0-9._-]{1,200}")  # what can be part of a ConfigMap key
 _OUR_ANNOTATIONS = (keys.COMMAND, keys.RETRY_AFTER, keys.LAST_POD_LEFT, keys.DRIFTED_SINCE, keys.LAUNCHED)
 
 
@@ -40,6 +48,7 @@ class Status:
     paused: Mapping[str, str]
     """By scope (`all`, `pool/NAME`, `drift/NAME`), why."""
     leader: str
+    """Empty if nobody has renewed the Lease lately."""
     commands: tuple[RunningCommand, ...]
 
 
@@ -55,12 +64,24 @@ async def _nodes(api: Api) -> list[Node]:
     return nodes
 
 
-async def status(cluster: Cluster, namespace: str) -> Status:
-    control, leader = Control(), ""
+async def _lease(cluster: Cluster, namespace: str) -> Manifest:
+    """Its spec, which is empty if there is no Lease."""
+    with suppress(NotFound):
+        return (await cluster.get(kinds.LEASE, LEASE_NAME, namespace=namespace)).get("spec") or {}
+    return {}
+
+
+async def status(cluster: Cluster, namespace: str, now: float | None = None) -> Status:
+    lease = await _lease(cluster, namespace)
+    expires = (optional_time(lease.get("renewTime")) or 0) + (lease.get("leaseDurationSeconds") or 0) + _CLOCK_SKEW
+    leader = lease.get("holderIdentity", "") if (time.time() if now is None else now) < expires else ""
+    return Status(await _pauses(cluster, namespace), leader, await _commands(cluster))
+
+
+async def _pauses(cluster: Cluster, namespace: str) -> dict[str, str]:
+    control = Control()
     with suppress(NotFound):
         control = read_control(await cluster.get(kinds.CONFIG_MAP, CONTROL_NAME, namespace=namespace))
-    with suppress(NotFound):
-        leader = (await cluster.get(kinds.LEASE, LEASE_NAME, namespace=namespace))["spec"].get("holderIdentity") or ""
     by_hand = f"set in the ConfigMap {namespace}/{CONTROL_NAME}"
     paused = {"all": by_hand} if control.paused else {}
     paused |= {f"pool/{pool}": by_hand for pool in sorted(control.paused_pools)}
@@ -71,6 +92,10 @@ async def status(cluster: Cluster, namespace: str) -> Status:
                 with suppress(InputError):
                     if (pool := parse_pool(manifest)).paused:
                         paused[f"pool/{pool.name}"] = f"it has the annotation {keys.PAUSED}"
+    return paused
+
+
+async def _commands(cluster: Cluster) -> tuple[RunningCommand, ...]:
     commands: dict[str, RunningCommand] = {}
     for node in await _nodes(_api(cluster)):
         if record := record_on(node):
@@ -78,11 +103,13 @@ async def status(cluster: Cluster, namespace: str) -> Status:
             first = RunningCommand(record.id, record.method, record.reason, (), record.phase, record.started, machines)
             known = commands.get(record.id, first)
             commands[record.id] = replace(known, nodes=(*known.nodes, node.name))
-    return Status(paused, leader, tuple(sorted(commands.values(), key=lambda command: command.started)))
+    return tuple(sorted(commands.values(), key=lambda command: command.started))
 
 
 async def set_paused(cluster: Cluster, namespace: str, paused: bool, pool: str | None = None) -> None:
     """Resuming a pool also lifts a pause of its drift."""
+    if pool is not None and not _POOL_NAME.fullmatch(pool):
+        raise InputError(f"{pool[:70]!r} cannot be the name of a NodePool", field="pool")
     change: dict[str, str | None] = {pool_key(PAUSED, pool): "true" if paused else None}
     if pool and not paused:
         change[pool_key(DRIFT_PAUSED, pool)] = None
@@ -101,55 +128,80 @@ async def _reattach_pods(api: Api, node: str) -> list[str]:
 
 async def abort(cluster: Cluster, node: str, now: float) -> tuple[str, ...]:
     """Give back the nodes of this node's command, for an hour. The daemon removes replacements that nothing uses."""
-    api, given_back = _api(cluster), []
-    nodes = {found.name: found for found in await _nodes(api)}
-    command = record_on(nodes.get(node))
+    api, subject = _api(cluster), f"node/{node}"
+    try:
+        command = read_record(read_node(await api(lambda cluster: cluster.get(kinds.NODE, node))).annotations)
+    except NotFound:
+        raise InputError("there is no such node", subject=subject) from None
+    except InputError as error:
+        error.subject = subject
+        raise
     if command is None:
-        raise InputError(
-            "Ebbtide is not removing it" if node in nodes else "there is no such node", subject=f"node/{node}"
-        )
-    if command.phase is Phase.TERMINATING:
-        raise InputError("it is too late: its machine is being terminated", subject=f"node/{node}")
+        raise InputError("Ebbtide is not removing it", subject=subject)
+    if not await _give_back(api, node, command.id, now):
+        raise InputError("it is too late: its machine is being terminated", subject=subject)
+    return tuple([name for name in command.nodes if name == node or await _give_back(api, name, command.id, now)])
+
+
+async def _give_back(api: Api, name: str, command: str, now: float) -> bool:
+    """Returns False if the node is gone or past saving."""
+    stays = False
 
     def change(edit: NodeEdit) -> None:
+        nonlocal stays
         record = record_on(edit.node)
-        if record and record.id == command.id and record.phase is not Phase.TERMINATING:
+        stays = record is None or (record.id == command and record.phase is not Phase.TERMINATING)
+        if record and stays:
+            # The record tells the daemon which replacements to see to.
+            undone = replace(record, phase=Phase.ROLLING_BACK).encode() if record.replacements else None
             edit.give_back()
-            edit.annotate(
-                keys.COMMAND, replace(record, phase=Phase.ROLLING_BACK).encode() if record.replacements else None
-            )
+            edit.annotate(keys.COMMAND, undone)
             edit.annotate(keys.RETRY_AFTER, format_time(now + _REST_AFTER_ABORT))
-            given_back.append(edit.node.name)
 
-    for name in command.nodes:
-        await edit_node(api, name, change)
-    for name in given_back:
-        await _reattach_pods(api, name)
-    return tuple(dict.fromkeys(given_back))
+    if not (await edit_node(api, name, change) and stays):
+        return False
+    await _reattach_pods(api, name)
+    return True
 
 
 async def cleanup(cluster: Cluster, namespace: str) -> tuple[str, ...]:
     """Remove all that Ebbtide wrote to the cluster, but for the labels that put nodes in pools."""
-    api, lines = _api(cluster), []
+    await _refuse_while_led(cluster, namespace)
+    api = _api(cluster)
+    nodes = await _nodes(api)
+    lines = [line for node in nodes for line in await _clean_node(api, node)]
+    launches = {r.name for record in filter(None, map(record_on, nodes)) for r in record.replacements}
+    lines += [f"launch {token}: its machine, if it has one, was kept" for token in sorted(launches)]
+    for kind, name in ((kinds.CONFIG_MAP, CONTROL_NAME), (kinds.LEASE, LEASE_NAME)):
+        with suppress(NotFound):
+            await cluster.delete(kind, name, namespace=namespace)
+            lines.append(f"{kind.name.lower()}/{namespace}/{name}: deleted")
+    return tuple(lines)
 
+
+async def _refuse_while_led(cluster: Cluster, namespace: str) -> None:
+    """Cleaning up under a leader would lift its pauses. Only a renewal tells a live one from one just killed."""
+    if renewed := (await _lease(cluster, namespace)).get("renewTime"):
+        await anyio.sleep(2 * RENEW_EVERY)
+        if (lease := await _lease(cluster, namespace)) and lease.get("renewTime") != renewed:
+            raise InputError(f"{lease.get('holderIdentity')} is still leading: stop Ebbtide before cleaning up")
+
+
+async def _clean_node(api: Api, node: Node) -> list[str]:
     def change(edit: NodeEdit) -> None:
         edit.give_back()
         edit.drop_taint(keys.OUTDATED)
         for key in _OUR_ANNOTATIONS:
             edit.annotate(key, None)
 
-    for node in await _nodes(api):
-        marks = [key for key in (keys.DISRUPTED, keys.OUTDATED) if node.taint(key)]
-        marks += [key for key in _OUR_ANNOTATIONS if key in node.annotations]
-        if marks:
-            await edit_node(api, node.name, change)
-            lines.append(f"node/{node.name}: removed {', '.join(marks)}")
-        if keys.COMMAND in marks or keys.RETRY_AFTER in marks:
-            lines += [f"pod/{key}: returned to its ReplicaSet" for key in await _reattach_pods(api, node.name)]
-        if (record := record_on(node)) and record.replacements and node.name == record.nodes[0]:
-            lines.append(f"kept the machines of the launches {', '.join(r.name for r in record.replacements)}")
-    for kind, name in ((kinds.CONFIG_MAP, CONTROL_NAME), (kinds.LEASE, LEASE_NAME)):
-        with suppress(NotFound):
-            await cluster.delete(kind, name, namespace=namespace)
-            lines.append(f"{kind.name.lower()}/{namespace}/{name}: deleted")
-    return tuple(lines)
+    marks = [key for key in (keys.DISRUPTED, keys.OUTDATED) if node.taint(key)]
+    marks += [key for key in _OUR_ANNOTATIONS if key in node.annotations]
+    if not marks:
+        return []
+    # Pods first: if this is interrupted, the marks lead the next attempt to them.
+    pods = await _reattach_pods(api, node.name) if {keys.DISRUPTED, keys.COMMAND, keys.RETRY_AFTER} & {*marks} else []
+    await edit_node(api, node.name, change)
+    lines = [f"node/{node.name}: removed {', '.join(marks)}"]
+    if (record := record_on(node)) and record.phase is Phase.TERMINATING:
+        lines.append(f"node/{node.name}: its machine may be terminating already")
+    return lines + [f"pod/{key}: returned to its ReplicaSet" for key in pods]

@@ -1,5 +1,6 @@
 """The task tree."""
 
+import secrets
 import socket
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -40,6 +41,7 @@ from ebbtide.state.topics import Topic
 from ebbtide.tally import Tally
 
 _PROVIDER_PATIENCE = 30.0
+_WATCH_PATIENCE = 10.0
 
 
 class Reconciler:
@@ -110,15 +112,20 @@ class Reconciler:
             self._keep(tasks, {f"watch of {feed.source}": partial(feed.follow, watch)})
         await self._state.topics.until(lambda: all(feed.listed for feed in feeds.values()), Topic.FLEET)
 
-    async def _serve(self) -> None:
+    async def _serve(self) -> NoReturn:
         settings = self._settings
         # Command IDs must differ between processes, and a run in virtual time must replay.
         chance = Random(f"{self._clock.now()!r} {settings.identity}")
+
+        async def act(may_write: Callable[[], bool]) -> NoReturn:
+            await self._tally.supervise("leader", partial(self._act, chance, may_write))
+
         if settings.leader_elect and not settings.dry_run:
-            identity = f"{settings.identity or socket.gethostname()}_{Random().getrandbits(32):08x}"
+            # Without the suffix, two workers of one name would each take the other's Lease for its own.
+            identity = f"{settings.identity or socket.gethostname()}_{secrets.token_hex(4)}"
             election = Election(self._cluster, self._clock, settings.namespace, identity)
-            await election.lead(partial(self._act, chance, election.leads))
-        await self._act(chance, lambda: not settings.dry_run)
+            await election.lead(partial(act, election.leads))
+        await act(lambda: not settings.dry_run)
 
     async def _act(self, chance: Random, may_write: Callable[[], bool]) -> None:
         state, settings, clock, tally = self._state, self._settings, self._clock, self._tally
@@ -138,6 +145,7 @@ class Reconciler:
                     await executor.take_over()
                     self._keep(tasks, self._acting_tasks(tools, executor, decider))
                 self._keep(tasks, {"outlook": partial(self._outlook.watch, decider)})
+                tally.succeeded("leader")
         finally:
             self._decider = None
             state.set_surplus(frozenset())
@@ -168,6 +176,7 @@ class Reconciler:
         await self._set_paused(True, pool)
 
     async def resume(self, pool: str | None = None) -> None:
+        """Undo a `pause` of the same scope. For a pool, this also lifts a pause of its drift."""
         await self._set_paused(False, pool)
 
     async def _set_paused(self, paused: bool, pool: str | None) -> None:
@@ -178,9 +187,10 @@ class Reconciler:
             def took_effect() -> bool:
                 return (state.control.paused if pool is None else pool in state.control.paused_pools) == paused
 
-            await state.topics.until(took_effect, Topic.FLEET, timeout=10)
+            await state.topics.until(took_effect, Topic.FLEET, timeout=_WATCH_PATIENCE)
 
     def statistics(self) -> Statistics:
+        """Call it on the Reconciler's event loop, not from a thread."""
         state, tally, decider = self._state, self._tally, self._decider
         running = () if self._settings.dry_run else state.commitments.running.values()
         return Statistics(

@@ -82,7 +82,7 @@ def test_a_pool_edit_sets_off_a_replacement_that_needs_no_more_than_is_granted(p
     plane.start_controllers()
     replica = Replica(plane)
     replica.wait_until(lambda: plane.get(POOL, "default").get("status", {}).get("nodes") == 1)
-    assert plane.get(LEASE, "ebbtide", RELEASE)["spec"]["holderIdentity"] == POD_FIELDS["metadata.name"]
+    assert plane.get(LEASE, "ebbtide", RELEASE)["spec"]["holderIdentity"].startswith("ebbtide-0_")
     assert node_names(plane) == {"big"}
 
     plane.patch(POOL, "default", {"spec": {"disruption": {"consolidateAfter": "0s"}}})

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from ebbtide.events import EventBus
 from ebbtide.model.budget import Reason
 from ebbtide.model.outcome import BudgetUse, Command, PoolStatistics, Statistics
+from ebbtide.tally import Tally
 
 
 def command(*nodes, id="c1", method="single-node", reason=Reason.UNDERUTILIZED, **fields):
@@ -41,7 +41,7 @@ class ScriptedReconciler:
     """Gives the events and statistics that a test tells it to."""
 
     def __init__(self, **changes):
-        self._bus, self._statistics = EventBus(), statistics(**changes)
+        self._bus, self._statistics = Tally(), statistics(**changes)
         self.publish = self._bus.publish
 
     def change(self, **changes):

@@ -9,7 +9,7 @@ from typing import Any, Self
 import anyio
 from anyio.abc import TaskGroup, TaskStatus
 
-import ebbtide
+from ebbtide import Reconciler
 from ebbtide.events import CommandFinished, CommandRolledBack, CommandStarted, Event
 from ebbtide.model import kinds
 from ebbtide.model.kinds import Manifest
@@ -63,7 +63,7 @@ class World:
         self._last_command = 0.0
         self._arguments: dict[str, Any] = {}
         self._tasks: TaskGroup | None = None
-        self._process: tuple[ebbtide.Reconciler, anyio.CancelScope] | None = None
+        self._process: tuple[Reconciler, anyio.CancelScope] | None = None
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[Self]:
@@ -87,7 +87,7 @@ class World:
         return self.cluster.objects(kinds.POD)
 
     @property
-    def reconciler(self) -> "ebbtide.Reconciler":
+    def reconciler(self) -> Reconciler:
         if self._process is None:
             raise RuntimeError("no Reconciler is running: call `await world.start()` first")
         return self._process[0]
@@ -96,14 +96,14 @@ class World:
         """Store manifests, or lists of them, as they are."""
         self.cluster.add(flatten(*objects))
 
-    async def start(self, settings: Settings | None = None, **arguments: Any) -> "ebbtide.Reconciler":
+    async def start(self, settings: Settings | None = None, **arguments: Any) -> Reconciler:
         """Start a Reconciler and wait until it is ready. `arguments` are its own, such as `vetoes` and `methods`."""
         if self._tasks is None:
             raise RuntimeError("the world is not running: use `async with world.running()`")
         if self._process:
             raise RuntimeError("a Reconciler is running already: use `restart`")
         self._arguments = {"settings": settings or Settings(), **arguments}
-        reconciler = ebbtide.Reconciler(self.client, self.provider, clock=self.clock, **self._arguments)
+        reconciler = Reconciler(self.client, self.provider, clock=self.clock, **self._arguments)
         self._process = reconciler, anyio.CancelScope()
         await self._tasks.start(self._host, *self._process)
         return reconciler
@@ -116,7 +116,7 @@ class World:
         self._process[1].cancel()
         self._process, self.client = None, self._connect()
 
-    async def restart(self) -> "ebbtide.Reconciler":
+    async def restart(self) -> Reconciler:
         """Kill the Reconciler if it runs, and start another with the same arguments."""
         if self._process:
             self.kill()
@@ -137,7 +137,7 @@ class World:
         """Let time pass until `is_settled`, and at least for `quiet` seconds. Raises TimeoutError after `within`."""
         with anyio.move_on_after(within):
             await anyio.sleep(quiet)
-            while not self.is_settled(quiet):  # noqa: ASYNC110 - it waits for the absence of events
+            while not self.is_settled(quiet):
                 await anyio.sleep(max(quiet - self._idle_for(), _BUSY_POLL))
             return
         raise TimeoutError(f"the cluster did not settle within {within:g}s")
@@ -154,9 +154,7 @@ class World:
     def _idle_for(self) -> float:
         return round(self.timeline.now - max(self.timeline.last_change, self._last_command), 3)
 
-    async def _host(
-        self, reconciler: "ebbtide.Reconciler", life: anyio.CancelScope, *, task_status: TaskStatus[None]
-    ) -> None:
+    async def _host(self, reconciler: Reconciler, life: anyio.CancelScope, *, task_status: TaskStatus[None]) -> None:
         with life, reconciler.subscribe(buffer=_EVENT_BUFFER) as events:
             async with anyio.create_task_group() as tasks:
                 await tasks.start(reconciler.run)
