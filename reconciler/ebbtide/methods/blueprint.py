@@ -8,7 +8,7 @@ import numpy as np
 from ebbtide.model import keys
 from ebbtide.model.offering import RESERVED
 from ebbtide.model.pod import NodeRules, Shape
-from ebbtide.policy.planner import Workshop
+from ebbtide.policy.workshop import Workshop
 from ebbtide.scheduling.market import TYPICAL_PRICES, typical_price
 from ebbtide.scheduling.node_filters import node_mask
 from ebbtide.scheduling.prices import shadow_prices
@@ -50,6 +50,15 @@ class _Census:
         self.bulk = np.zeros(len(layout.pods))
         self.moving = np.zeros(len(layout.pods))
         self.kinds: dict[tuple[NodeRules, str], dict[int, Amounts]] = {}
+
+    def average(self) -> Amounts:
+        """One pod's request of the resources that every pod uses, and nothing of the others."""
+        common = np.array([name in ("cpu", "memory", "pods") for name in self.resources])
+        average: Amounts = self.load.sum(axis=0) / self.moving.sum() * common
+        return average
+
+    def gap(self) -> Amounts:
+        return _GAP * self.average()
 
     def count(self, layout: Layout, row: int) -> None:
         shapes = [pod.shape for pod in layout.pods[row] if pod.needs_a_place]
@@ -115,15 +124,15 @@ def _values(workshop: Workshop, census: _Census) -> tuple[Amounts, bool]:
     if not market.priced.any():
         return np.array([TYPICAL_PRICES.get(name, 0.0) for name in census.resources]), False
     room = np.array([market.room(name)[market.priced] for name in census.resources]).T
+    room = np.maximum(room - census.gap(), 0)
     return shadow_prices(room, market.price[market.priced], census.load.sum(axis=0)), True
 
 
 def _slack(layout: Layout, census: _Census) -> Amounts:
     """The room on each row that pods can be expected to fill: CPU is no use where the memory is gone."""
-    average = census.load.sum(axis=0) / census.moving.sum()
-    free = np.array([layout.free[name] for name in census.resources]).T
-    common = np.array([name in ("cpu", "memory", "pods") for name in census.resources]) & (average > 0)
-    free = np.maximum(free - _GAP * average * common, 0)
+    average = census.average()
+    common = average > 0
+    free = np.maximum(np.array([layout.free[name] for name in census.resources]).T - census.gap(), 0)
     pods = (free[:, common] / average[common]).min(axis=1)
     slack: Amounts = np.where(
         common, np.minimum(free, np.outer(pods, average) * _SELECTIVITY), free * (pods > 0)[:, None]

@@ -12,7 +12,8 @@ from ebbtide.model.outcome import Blocker
 from ebbtide.model.proposal import Proposal, Rank
 from ebbtide.policy.allowance import allowance
 from ebbtide.policy.blockers import blockers
-from ebbtide.policy.planner import Planner, Solution, Workshop
+from ebbtide.policy.planner import Planner
+from ebbtide.policy.workshop import Solution, Workshop
 from ebbtide.ports import Clock
 from ebbtide.scheduling.work import Work, in_slices
 

@@ -10,7 +10,7 @@ from ebbtide.model.budget import Reason
 from ebbtide.model.node import Node
 from ebbtide.model.proposal import Proposal, Rank
 from ebbtide.policy.blockers import is_empty
-from ebbtide.policy.planner import Solution, Workshop
+from ebbtide.policy.workshop import Solution, Workshop
 from ebbtide.scheduling.market import typical_price
 from ebbtide.scheduling.work import Work
 
@@ -137,6 +137,8 @@ class _Search:
 
     def _best_batch(self, nodes: list[Node], avoiding: Collection[str]) -> Work[Proposal | None]:
         round, best, most = self._round, None, 1e-9
+        if len(round.batch(nodes, self._room)) == len(nodes):  # these are the last, so any of them may as well stay
+            avoiding = set(avoiding).difference(node.name for node in nodes)
         seen: set[frozenset[str]] = set()
         plenty = len(nodes) > 3 * MOST_NODES
         for batch in islice(self._batches(nodes), 20 * _TRIES_AT_THE_END):

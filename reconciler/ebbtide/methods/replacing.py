@@ -1,12 +1,16 @@
 """What drift, expiration, repair and a host's methods share: nodes that must go whether or not it saves."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from ebbtide.methods.method import MOST_NODES, Round
 from ebbtide.model.budget import Reason
+from ebbtide.model.node import Node
 from ebbtide.model.proposal import Rank
 from ebbtide.policy.blockers import is_doomed, is_empty
 from ebbtide.scheduling.work import Work
+
+import os
+_WAVES_AHEAD = float(os.environ.get("AHEAD", 2))
 
 
 def replace_nodes(
@@ -44,7 +48,8 @@ def replace_nodes(
             nodes = [node for node in nodes if round.pool_name(node) != pool]
             continue
         round.last_batch = len(batch)
-        solution = yield from workshop.relocate(batch, reason, avoiding=due)
+        following = [] if alone or rank is Rank.URGENT else _following(round, batch, nodes, reason)
+        solution = yield from workshop.relocate(batch, reason, avoiding=due, following=following)
         if solution.works or is_doomed(state, batch[0], reason):
             detail = due[batch[0].name][1]
             proposal = round.offer(reason, (rank_if_empty or rank) if alone else rank, batch, solution, detail=detail)
@@ -55,3 +60,12 @@ def replace_nodes(
         else:
             round.wake(state.setbacks.next_end())
         nodes = [node for node in nodes if all(node is not done for done in batch)]
+
+
+def _following(round: Round, batch: Sequence[Node], nodes: Sequence[Node], reason: Reason) -> list[Node]:
+    """The nodes that will go right after the batch. Under a rate or a window that may be days away."""
+    pool = round.state.fleet.pool_of(batch[0])
+    if pool is None or any(budget.covers(reason) and (budget.per or budget.window) for budget in pool.budgets):
+        return []
+    later = [node for node in nodes if round.pool_name(node) == pool.name and all(node is not n for n in batch)]
+    return later[: min(int(_WAVES_AHEAD * len(batch)), MOST_NODES)]

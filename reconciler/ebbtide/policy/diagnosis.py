@@ -12,7 +12,8 @@ from ebbtide.model.pod import Pod
 from ebbtide.model.pool import NodePool
 from ebbtide.policy.allowance import allowance, overdrawn_quotas
 from ebbtide.policy.blockers import blockers, is_empty
-from ebbtide.policy.planner import Planner, Workshop
+from ebbtide.policy.planner import Planner
+from ebbtide.policy.workshop import Workshop
 from ebbtide.scheduling.fit import Fit
 from ebbtide.scheduling.rehearsal import rehearse
 from ebbtide.scheduling.work import Work
