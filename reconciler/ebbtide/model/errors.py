@@ -1,8 +1,5 @@
 """The error for input that cannot be used."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 
 class InputError(ValueError):
     """A manifest, catalog or setting is wrong. The message names as much of file, object and field as is known."""
@@ -15,15 +12,24 @@ class InputError(ValueError):
         return ": ".join(part for part in (self.source, self.subject, self.field, self.problem) if part)
 
 
-@contextmanager
-def reading(field: str) -> Iterator[None]:
+class reading:
     """Blame `field` for whatever goes wrong while a loosely typed manifest is read. Nested uses join their paths."""
-    try:
-        yield
-    except InputError as error:
-        error.field = ".".join(part for part in (field, error.field) if part)
-        raise
-    except KeyError as error:
-        raise InputError("is missing", field=".".join(filter(None, (field, str(error.args[0]))))) from error
-    except (TypeError, AttributeError, ValueError, IndexError, OverflowError) as error:
-        raise InputError(f"has the wrong type or form ({error})", field=field) from error
+
+    # A class, because it is entered several times for each object, and a generator would cost three times as much.
+    __slots__ = ("_field",)
+
+    def __init__(self, field: str) -> None:
+        self._field = field
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            return
+        if isinstance(error, InputError):
+            error.field = ".".join(filter(None, (self._field, error.field)))
+        elif isinstance(error, KeyError):
+            raise InputError("is missing", field=".".join(filter(None, (self._field, str(error.args[0]))))) from error
+        elif isinstance(error, TypeError | AttributeError | ValueError | IndexError | OverflowError):
+            raise InputError(f"has the wrong type or form ({error})", field=self._field) from error

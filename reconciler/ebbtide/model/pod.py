@@ -58,7 +58,7 @@ class InlineDisk(NamedTuple):
     shareable: bool
 
 
-class Shape(Struct, frozen=True, eq=False, weakref=True):
+class Shape(Struct, frozen=True, gc=False, eq=False):
     """All that the scheduler looks at. Replicas share one Shape, which is compared by identity."""
 
     namespace: str

@@ -1,8 +1,9 @@
 """How a Pod manifest becomes a Pod."""
 
 import sys
+from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
-from weakref import WeakValueDictionary
 
 import orjson
 
@@ -30,13 +31,17 @@ _SPEC_FIELDS = (
 _CONTAINER_FIELDS = ("name", "resources", "ports", "restartPolicy", "restartPolicyRules")
 _REPLICATED = ("ReplicaSet", "StatefulSet", "ReplicationController")
 _NO_WISHES = Wishes()
+_SHAPES_ALWAYS_KEPT = 1024
 
 
 class PodReader:
-    """Reads pods, parsing each distinct spec once for as long as a pod with it lives."""
+    """Reads pods, parsing each distinct spec once for as long as its shape is recent or `in_use`."""
 
-    def __init__(self) -> None:
-        self._shapes: WeakValueDictionary[bytes, Shape] = WeakValueDictionary()
+    def __init__(self, in_use: Callable[[Shape], bool] = lambda _: False) -> None:
+        # Weak references would do, but the garbage collector would have to visit each of them, and each shape.
+        self._in_use = in_use
+        self._shapes: dict[bytes, Shape] = {}
+        self._next_to_check: deque[bytes] = deque()
 
     def read(self, manifest: Manifest) -> Pod:
         with reading(""):
@@ -90,8 +95,19 @@ class PodReader:
         if shape is None:
             shape = read_shape(meta, spec, statuses=statuses, infeasible=infeasible, replicated=replicated)
             # orjson leaves a kilobyte or more of spare room in what it returns.
-            self._shapes[bytes(memoryview(fingerprint))] = shape
+            self._remember(bytes(memoryview(fingerprint)), shape)
         return shape
+
+    def _remember(self, fingerprint: bytes, shape: Shape) -> None:
+        """Checking two old shapes for each new one keeps the unused ones from outnumbering the others."""
+        for _ in range(2 if len(self._shapes) > _SHAPES_ALWAYS_KEPT else 0):
+            oldest = self._next_to_check.popleft()
+            if self._in_use(self._shapes[oldest]):
+                self._next_to_check.append(oldest)
+            else:
+                del self._shapes[oldest]
+        self._shapes[fingerprint] = shape
+        self._next_to_check.append(fingerprint)
 
 
 def _scheduling_parts(meta: Manifest, spec: Manifest) -> object:

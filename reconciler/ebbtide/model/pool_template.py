@@ -6,6 +6,8 @@ import math
 import re
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from ebbtide.model import keys
 from ebbtide.model.errors import InputError, reading
 from ebbtide.model.pool import DEFAULT_EXPIRE_AFTER
@@ -127,7 +129,7 @@ def _pool_requirement(section: Section) -> Requirement:
     requirement = parse_requirement(section)
     if requirement.key in _SET_FOR_EACH_NODE:
         raise InputError(f"{requirement.key} is set for each node and cannot be required", field="key")
-    return requirement._replace(key=_CURRENT_KEYS.get(requirement.key, requirement.key))
+    return replace(requirement, key=_CURRENT_KEYS.get(requirement.key, requirement.key))
 
 
 def parse_label_map(value: object) -> dict[str, str]:

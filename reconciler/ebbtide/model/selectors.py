@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from ebbtide.model.errors import InputError
 from ebbtide.model.kinds import Manifest
 
@@ -15,7 +17,7 @@ OPERATORS = ("In", "NotIn", "Exists", "DoesNotExist", *COMPARISONS)
 _INTEGER = re.compile(r"[+-]?[0-9]{1,18}")
 
 
-class Requirement(NamedTuple):
+class Requirement(Struct, frozen=True, gc=False):
     key: str
     operator: str
     values: tuple[str, ...] = ()
@@ -81,7 +83,7 @@ def parse_selector(selector: Manifest | None) -> Selector | None:
     return equalities(selector.get("matchLabels")) + parse_requirements(selector.get("matchExpressions"))
 
 
-class NodeTerm(NamedTuple):
+class NodeTerm(Struct, frozen=True, gc=False):
     """One of the alternatives of a node affinity."""
 
     labels: Selector
@@ -94,6 +96,9 @@ class NodeTerm(NamedTuple):
 
     def __str__(self) -> str:
         return " and ".join(map(str, self.labels + self.names)) or "an empty term"
+
+
+ANY_NODE = NodeTerm((), (Requirement("metadata.name", "Exists"),))
 
 
 def parse_node_term(term: Manifest) -> NodeTerm:
@@ -121,7 +126,7 @@ def parse_taints(taints: Iterable[Manifest] | None) -> tuple[Taint, ...]:
     return tuple(Taint(str(taint["key"]), str(taint["effect"]), _as_text(taint.get("value"))) for taint in taints or ())
 
 
-class Toleration(NamedTuple):
+class Toleration(Struct, frozen=True, gc=False):
     key: str = ""
     operator: str = "Equal"
     value: str = ""
@@ -142,8 +147,8 @@ def parse_tolerations(tolerations: Iterable[Manifest] | None) -> tuple[Toleratio
 
 def tolerates(tolerations: Iterable[Toleration], taint: Taint) -> bool:
     return any(
-        effect in ("", taint.effect)
-        and key in ("", taint.key)
-        and (comparison == "Exists" or (comparison == "Equal" and value == taint.value))
-        for key, comparison, value, effect in tolerations
+        each.effect in ("", taint.effect)
+        and each.key in ("", taint.key)
+        and (each.operator == "Exists" or (each.operator == "Equal" and each.value == taint.value))
+        for each in tolerations
     )

@@ -68,7 +68,7 @@ def read_daemon(daemon_set: Manifest, reader: PodReader) -> Pod:
 
 def daemon_like(pod: Pod) -> Pod:
     """The same for a DaemonSet of which only a pod is known. Its controller has pinned that pod to a node by name."""
-    terms = tuple(term._replace(names=()) for term in pod.shape.rules.terms or () if term.labels)
+    terms = tuple(replace(term, names=()) for term in pod.shape.rules.terms or () if term.labels)
     shape = replace(pod.shape, rules=replace(pod.shape.rules, terms=terms or None))
     return replace(pod, node=None, deleted_at=None, shape=shape)
 

@@ -20,19 +20,33 @@ def named_nodes(rules: NodeRules) -> list[str] | None:
         return None
     names: set[str] = set()
     for term in rules.terms:
-        listed = [set(values) for key, operator, values, _ in term.names if (key, operator) == ("metadata.name", "In")]
+        listed = [set(each.values) for each in term.names if (each.key, each.operator) == ("metadata.name", "In")]
         if not listed:
             return None
         names |= set.intersection(*listed)
     return sorted(names)
 
 
+def named_rows(table: NodeTable, rules: NodeRules) -> list[int] | None:
+    """The rows of those `named_nodes` that exist, in order."""
+    names = named_nodes(rules)
+    return None if names is None else sorted(table.row_of[name] for name in names if name in table.row_of)
+
+
 def node_rejection(rules: NodeRules, node: Node, *, leaving: bool = False) -> Rejection | None:
     if node.cordoned and not tolerates(rules.tolerations, _CORDON):
         return Rejection("NodeUnschedulable", "the node is cordoned")
+    return taint_rejection(rules, node, leaving=leaving) or affinity_rejection(rules, node)
+
+
+def taint_rejection(rules: NodeRules, node: Node, *, leaving: bool) -> Rejection | None:
     for taint in (*node.taints, DISRUPTED_TAINT) if leaving else node.taints:
         if _repels(taint, rules.tolerations):
             return Rejection("TaintToleration", f"the taint {taint} is not tolerated")
+    return None
+
+
+def affinity_rejection(rules: NodeRules, node: Node) -> Rejection | None:
     for requirement in rules.selector:
         if not requirement.accepts(node.labels.get(requirement.key)):
             return Rejection("NodeAffinity", f"its nodeSelector needs {requirement.key}={requirement.values[0]}")

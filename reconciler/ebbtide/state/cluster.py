@@ -57,7 +57,7 @@ class ClusterState:
         """Controllers with a pod that we displaced and that found no node, and since when."""
         self.handovers: dict[str, Pod] = {}
         """Pods that we detached from their ReplicaSets."""
-        self.pod_reader = PodReader()
+        self.pod_reader = PodReader(self.occupancy.is_placed)
         self._doubts: dict[tuple[Kind, str], str] = {}
         self._attach_limits: dict[str, dict[str, int]] = {}
         self._attachments: dict[str, storage.Attachment] = {}

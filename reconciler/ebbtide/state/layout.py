@@ -35,7 +35,7 @@ class Facts:
 
 
 class Layout:
-    """A fork is isolated from its origin. Within `trial`, changes are undone at a cost in proportion to them."""
+    """A fork is isolated from its origin. It copies a few numbers for each node, and nothing for each pod."""
 
     def __init__(self) -> None:
         self.table = NodeTable()
@@ -50,15 +50,18 @@ class Layout:
         """No fewer than the volumes attached to each row."""
         self.leaving: Mask = np.zeros(0, dtype=np.bool_)
         """Rows that count as having our NoSchedule taint, whether or not it is there yet."""
-        self._undo: list[tuple[Callable[..., Any], tuple[Any, ...]]] | None = None
         for resource in ("cpu", "memory", "pods"):
             self.room(resource)
 
     def fork(self) -> Self:
+        twin = self._with_own_rows()
+        twin.facts = self.facts.fork()
+        return twin
+
+    def _with_own_rows(self) -> Self:
         twin = copy.copy(self)
-        twin.table, twin.index, twin.facts = self.table.fork(), self.index.fork(), self.facts.fork()
-        twin.pods, twin._undo = self.pods.copy(), None
-        twin._map_arrays(np.copy)
+        twin.table, twin.index, twin.pods = self.table.fork(), self.index.fork(), self.pods.copy()
+        twin._map_arrays(np.ndarray.copy)
         return twin
 
     def _map_arrays(self, change: Callable[[Any], Any]) -> None:
@@ -68,28 +71,14 @@ class Layout:
         self.volumes, self.leaving = change(self.volumes), change(self.leaving)
 
     @contextmanager
-    def trial(self) -> Iterator[Callable[[], None]]:
-        """Undo on exit whatever was changed inside, unless the yielded function was called to keep it. Trials nest."""
-        outermost = self._undo is None
-        log = self._undo = [] if self._undo is None else self._undo
-        start = len(log)
-
-        def keep() -> None:
-            nonlocal start
-            start = len(log)
-
+    def trial(self) -> Iterator[None]:
+        """Undo on exit whatever was changed inside, in a moment however much it is. Trials nest."""
+        table, saved = self.table, self._with_own_rows()
         try:
-            yield keep
+            yield
         finally:
-            self._undo = None
-            while len(log) > start:
-                action, arguments = log.pop()
-                action(*arguments)
-            self._undo = None if outermost else log
-
-    def _on_undo(self, action: Callable[..., Any], *arguments: Any) -> None:
-        if self._undo is not None:
-            self._undo.append((action, arguments))
+            vars(table).update(vars(saved.table))
+            vars(self).update(vars(saved), table=table)
 
     def room(self, resource: str) -> Amounts:
         if resource not in self.free:
@@ -99,10 +88,6 @@ class Layout:
     def put_node(self, node: Node) -> int:
         row = self.table.row_of.get(node.name)
         before = None if row is None else self.table.node(row)
-        if before is None:
-            self._on_undo(self.drop_node, node.name)
-        else:
-            self._on_undo(self.put_node, before)
         row = self.table.put(node)
         if more := len(self.table.nodes) - len(self.pods):
             self.pods += [()] * more
@@ -113,22 +98,11 @@ class Layout:
     def drop_node(self, name: str) -> None:
         """Remove the node with its pods."""
         row = self.table.row_of[name]
-        node, pods, log = self.table.node(row), self.pods[row], self._undo
-        self._on_undo(self._restore_node, node, pods, bool(self.leaving[row]), row)
-        self._undo = None
-        for pod in pods:
+        for pod in self.pods[row]:
             self.remove(pod, row)
-        self._resize(row, node, None)
+        self._resize(row, self.table.node(row), None)
         self.leaving[row] = False
         self.table.drop(name)
-        self._undo = log
-
-    def _restore_node(self, node: Node, pods: tuple[Pod, ...], leaving: bool, row: int) -> None:
-        self.table.put(node, row)
-        self._resize(row, None, node)
-        self.leaving[row] = leaving
-        for pod in pods:
-            self.add(pod, row)
 
     def _resize(self, row: int, before: Node | None, after: Node | None) -> None:
         for sign, node in ((-1, before), (1, after)):
@@ -139,7 +113,6 @@ class Layout:
                     self.allocatable[resource][row] += sign * amount
 
     def set_leaving(self, row: int, leaving: bool) -> None:
-        self._on_undo(self.set_leaving, row, bool(self.leaving[row]))
         self.leaving[row] = leaving
 
     def add(self, pod: Pod, row: int) -> None:
@@ -152,7 +125,6 @@ class Layout:
         self._occupy(pod, row, others, -1)
 
     def _occupy(self, pod: Pod, row: int, pods: tuple[Pod, ...], sign: int) -> None:
-        self._on_undo(self._occupy, pod, row, self.pods[row], -sign)
         self.pods[row] = pods
         shape = pod.shape
         for resource, amount in shape.requests.items():

@@ -58,30 +58,37 @@ class NodeTable:
         self._vacant: list[int] = []
         self._columns: dict[Hashable, Column] = {}
         self._memo: dict[Hashable, Any] = {}
+        self._shared = False
 
     def fork(self) -> Self:
-        twin = copy.copy(self)
-        twin.nodes, twin.row_of, twin._vacant = self.nodes.copy(), self.row_of.copy(), self._vacant.copy()
-        twin.present, twin._memo = self.present.copy(), self._memo.copy()
-        twin._columns = {key: column.fork() for key, column in self._columns.items()}
-        return twin
+        """Until one of the two changes they share everything, also the columns and results that either adds."""
+        self._shared = True
+        return copy.copy(self)
+
+    def _unshare(self) -> None:
+        if self._shared:
+            self.nodes, self.row_of, self._vacant = self.nodes.copy(), self.row_of.copy(), self._vacant.copy()
+            self._columns = {key: column.fork() for key, column in self._columns.items()}
+            self.present, self._shared = self.present.copy(), False
 
     def node(self, row: int) -> Node:
         node = self.nodes[row]
         assert node is not None
         return node
 
-    def put(self, node: Node, vacant_row: int | None = None) -> int:
+    def put(self, node: Node) -> int:
+        self._unshare()
         row = self.row_of.get(node.name)
         if row is None:
             if not self._vacant:
                 self._grow()
-            row = self.row_of[node.name] = min(self._vacant) if vacant_row is None else vacant_row
+            row = self.row_of[node.name] = min(self._vacant)
             self._vacant.remove(row)
         self._write(row, node)
         return row
 
     def drop(self, name: str) -> None:
+        self._unshare()
         row = self.row_of.pop(name)
         self._vacant.append(row)
         self._write(row, None)

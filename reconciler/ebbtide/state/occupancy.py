@@ -7,7 +7,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from ebbtide.model.node import Node
-from ebbtide.model.pod import Owner, Pod, Role
+from ebbtide.model.pod import Owner, Pod, Role, Shape
 from ebbtide.state.layout import Layout
 
 K = TypeVar("K", bound=Hashable)
@@ -63,6 +63,9 @@ class Occupancy:
 
     def pods_of(self, owner: Owner | None) -> Collection[Pod]:
         return self._owned.get(owner, {}).values() if owner else ()
+
+    def is_placed(self, shape: Shape) -> bool:
+        return bool(self.actual.index.rows[shape])
 
     def has_unready(self, owner: Owner) -> bool:
         return owner in self._unready

@@ -9,6 +9,7 @@ V = TypeVar("V")
 M = TypeVar("M", bound=Hashable)
 
 _NOTHING: Mapping[Any, int] = MappingProxyType({})
+_MOST_RECENT = 500
 
 
 class SharedDict(Generic[K, V]):
@@ -36,36 +37,51 @@ class SharedDict(Generic[K, V]):
 
 
 class SharedCounts(Generic[K, M]):
-    """For each key, how often each member was added. Only the keys written since a fork are copied."""
+    """For each key, how often each member was added. Forking it and writing to it do not copy every key."""
 
-    __slots__ = ("_counts", "_written")
+    __slots__ = ("_recent", "_settled", "_written")
 
     def __init__(self) -> None:
-        self._counts: SharedDict[K, dict[M, int]] = SharedDict()
+        self._settled: dict[K, dict[M, int]] = {}
+        """Shared with forks, and never changed."""
+        self._recent: dict[K, dict[M, int]] = {}
+        """Overrides what is settled, where need be with empty counts."""
         self._written: set[K] = set()
+        """The recent keys whose counts no fork shares."""
 
     def fork(self) -> Self:
+        if len(self._recent) > _MOST_RECENT:
+            self._settle()
         twin = type(self)()
-        twin._counts = self._counts.fork()
+        twin._settled, twin._recent = self._settled, self._recent.copy()
         self._written = set()
         return twin
 
+    def _settle(self) -> None:
+        settled = self._recent
+        if self._settled:
+            settled = self._settled | self._recent
+            for key in [key for key, counts in self._recent.items() if not counts]:
+                del settled[key]
+        self._settled, self._recent = settled, {}
+
     def __getitem__(self, key: K) -> Mapping[M, int]:
-        return self._counts.data.get(key, _NOTHING)
+        counts = self._recent.get(key)
+        return self._settled.get(key, _NOTHING) if counts is None else counts
 
     def add(self, key: K, member: M, change: int) -> int:
         """Returns how many members the key has afterwards."""
         if key in self._written:
-            counts = self._counts.data[key]
+            counts = self._recent[key]
         else:
-            counts = dict(self[key])
-            self._counts.put(key, counts)
+            known = self[key]
+            counts = self._recent[key] = dict(known) if known else {}
             self._written.add(key)
         if total := counts.get(member, 0) + change:
             counts[member] = total
         else:
             del counts[member]
-            if not counts:
-                self._counts.put(key, None)
+            if not counts and key not in self._settled:
+                del self._recent[key]
                 self._written.remove(key)
         return len(counts)
