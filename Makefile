@@ -4,13 +4,17 @@ INSTALLED := .venv/.installed
 # Most modules of the dependencies are never imported, so they are compiled on first use.
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile --editable
 
-.PHONY: demo test lint format setup
+.PHONY: demo test agreement lint format setup
 
 demo: $(INSTALLED)
 	$(BIN)/ebbtide simulate -f examples/demo/cluster.yaml --catalog examples/demo/catalog.csv
 
 test: $(INSTALLED)-dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+agreement: export AGREEMENT_PAIRS ?= 20000
+agreement: $(INSTALLED)-dev
+	$(BIN)/pytest --capture=no tests/agreement
 
 lint: $(INSTALLED)-dev
 	$(BIN)/ruff check .

@@ -18,11 +18,12 @@ from ebbtide.model.selectors import (
     parse_selector,
     parse_tolerations,
 )
-from ebbtide.model.storage import read_claim_spec
+from ebbtide.model.storage import MIGRATED, read_claim_spec
 
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
-_DISK_IDENTITY = {"awsElasticBlockStore": "volumeID", "gcePersistentDisk": "pdName", "iscsi": "iqn", "rbd": "image"}
+_DISK_IDENTITY = {"iscsi": "iqn", "rbd": "image", **{source: field for source, (_, field) in MIGRATED.items()}}
+_SHARED_IF_READ_ONLY = ("gcePersistentDisk", "iscsi", "rbd")
 _PER_POD_LABELS = ("statefulset.kubernetes.io/pod-name", "apps.kubernetes.io/pod-index")
 VOLUME_SOURCES = ("persistentVolumeClaim", "ephemeral", "emptyDir", "hostPath", *_DISK_IDENTITY)
 
@@ -152,8 +153,15 @@ def _inline_disks(volumes: list[Manifest] | tuple[()]) -> Iterator[InlineDisk]:
     for volume in volumes:
         for source, field in _DISK_IDENTITY.items():
             if disk := volume.get(source):
-                identity = f"{disk.get('pool') or 'rbd'}/{disk[field]}" if source == "rbd" else str(disk[field])
-                yield InlineDisk(source, identity, bool(disk.get("readOnly")) and source != "awsElasticBlockStore")
+                shareable = disk.get("readOnly") if source in _SHARED_IF_READ_ONLY else source != "awsElasticBlockStore"
+                for identity in _ceph_identities(disk) if source == "rbd" else [str(disk[field])]:
+                    yield InlineDisk(source, identity, bool(shareable))
+
+
+def _ceph_identities(disk: Manifest) -> list[str]:
+    """Images of one name are the same disk only if they have a monitor in common."""
+    image = f"{disk.get('pool') or 'rbd'}/{disk['image']}"
+    return [f"{image} at {monitor}" for monitor in disk.get("monitors") or ()] or [image]
 
 
 def _is_local(volume: Manifest) -> bool:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from ebbtide.model.errors import reading
 from ebbtide.model.kinds import Manifest
 from ebbtide.model.selectors import (
+    ANY_NODE,
     Labels,
     NodeTerm,
     Requirement,
@@ -54,9 +55,11 @@ class Volume(NamedTuple):
     terms: tuple[NodeTerm, ...] | None
     driver: str
     handle: str
+    in_tree: bool
     spec: ClaimSpec
     claimed_by: str
     available: bool
+    deleting: bool
 
 
 class StorageClass(NamedTuple):
@@ -121,13 +124,23 @@ def read_volume(manifest: Manifest) -> Volume:
         return Volume(
             name=meta["name"],
             labels=parse_labels(meta.get("labels")),
-            terms=parse_node_terms((spec.get("nodeAffinity") or {}).get("required")),
+            terms=_volume_terms((spec.get("nodeAffinity") or {}).get("required")),
             driver=driver,
             handle=handle,
+            in_tree=not csi,
             spec=read_claim_spec(spec, meta.get("annotations")),
             claimed_by=f"{claim.get('namespace')}/{claim.get('name')}" if claim else "",
-            available=phase == "Available" and not meta.get("deletionTimestamp"),
+            available=phase == "Available",
+            deleting=bool(meta.get("deletionTimestamp")),
         )
+
+
+def _volume_terms(required: Manifest | None) -> tuple[NodeTerm, ...] | None:
+    """The scheduler holds a volume's affinity against a node's labels alone, so its `matchFields` always pass."""
+    terms = parse_node_terms(required)
+    if terms is None:
+        return None
+    return tuple(NodeTerm(term.labels) if term.labels or not term.names else ANY_NODE for term in terms)
 
 
 def read_storage_class(manifest: Manifest) -> StorageClass:

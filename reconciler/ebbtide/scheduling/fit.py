@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from ebbtide.model.outcome import Rejection
-from ebbtide.model.pod import Pod
+from ebbtide.model.pod import HostPort, InlineDisk, Pod
 from ebbtide.model.units import format_quantity
-from ebbtide.scheduling.node_filters import ignores_our_taint, named_nodes, node_mask, node_rejection
-from ebbtide.scheduling.rules import LabelRule, RowRule
+from ebbtide.scheduling.node_filters import ignores_our_taint, named_rows, node_mask, node_rejection
+from ebbtide.scheduling.rules import LabelRule, RowRule, Rule
 from ebbtide.scheduling.topology import affinity_rules, spread_rules
 from ebbtide.scheduling.volumes import volume_rules
 from ebbtide.state.layout import Layout
@@ -18,44 +18,30 @@ from ebbtide.state.node_table import Mask, NodeTable, Rows
 class Fit:
     """One pod's filters against a layout that does not hold the pod. It is void once the layout changes."""
 
-    __slots__ = ("_label_rules", "_row_rules", "layout", "shape")
+    __slots__ = ("_rules", "layout", "shape")
 
     def __init__(self, layout: Layout, pod: Pod) -> None:
         self.layout, self.shape = layout, pod.shape
-        self._label_rules: list[LabelRule] = []
-        self._row_rules: list[RowRule] = []
-        if self.shape.claims or self.shape.disks:
-            self._label_rules, self._row_rules = volume_rules(layout, pod)
+        self._rules: list[Rule] = volume_rules(layout, pod) if self.shape.claims or self.shape.disks else []
         if self.shape.spreads:
-            self._label_rules += spread_rules(layout, self.shape)
-        self._label_rules += affinity_rules(layout, self.shape)
+            self._rules += spread_rules(layout, self.shape)
+        self._rules += affinity_rules(layout, self.shape)
 
     def rejection(self, row: int) -> Rejection | None:
-        """Why the pod does not fit this node. PreFilter plays no part, so the real filter is named."""
-        layout, node = self.layout, self.layout.table.node(row)
-        if rejection := node_rejection(self.shape.rules, node, leaving=bool(layout.leaving[row])):
-            return rejection
-        if self.shape.ports or self.shape.disks:
-            for taken, rejection in self._clashes():
-                if taken == row:
-                    return rejection
-        for resource, amount in self.shape.requests.items():
-            if amount > (free := layout.room(resource)[row]):
-                needed, left = format_quantity(resource, amount), format_quantity(resource, max(free, 0))
-                return Rejection("NodeResourcesFit", f"it needs {needed} of {resource} and {left} is free")
-        for rule in self._label_rules:
-            if not rule.admits(node):
-                return Rejection(rule.filter, rule.detail(node))
-        for by_row in self._row_rules:
-            if objection := by_row.objection(row):
-                return Rejection(by_row.filter, objection)
-        return None
+        """The first filter, in the scheduler's order, that refuses this node. PreFilter plays no part."""
+        node = self.layout.table.node(row)
+        return (
+            node_rejection(self.shape.rules, node, leaving=bool(self.layout.leaving[row]))
+            or self._port_rejection(row)
+            or self._room_rejection(row)
+            or self._disk_rejection(row)
+            or self._rule_rejection(row)
+        )
 
     def rows(self, among: Mask | None = None) -> Rows:
         """Every row that the pod fits, in order. Where PreFilter names nodes, no other is visited."""
         layout, shape = self.layout, self.shape
-        if (names := named_nodes(shape.rules)) is not None:
-            named = sorted(row for name in names if (row := layout.table.row_of.get(name)) is not None)
+        if (named := named_rows(layout.table, shape.rules)) is not None:
             fitting = [row for row in named if (among is None or among[row]) and not self.rejection(row)]
             return np.array(fitting, dtype=np.intp)
         mask = self.by_labels(layout.table)
@@ -66,29 +52,63 @@ class Fit:
         for resource, amount in shape.requests.items():
             mask &= layout.room(resource) >= amount
         if shape.ports or shape.disks:
-            for taken, _ in self._clashes():
-                mask[taken] = False
-        for rule in self._row_rules:
-            for row in (mask & rule.suspects()).nonzero()[0].tolist():
-                mask[row] = not rule.objection(row)
+            mask[list(self._clashing_rows())] = False
+        for rule in self._rules:
+            if isinstance(rule, RowRule):
+                for row in (mask & rule.suspects()).nonzero()[0].tolist():
+                    mask[row] = not rule.objection(row)
         return mask.nonzero()[0]
 
     def by_labels(self, table: NodeTable) -> Mask:
         """The rows of any table, such as one of machines for sale, whose labels and taints suit the pod."""
         mask = node_mask(table, self.shape.rules).copy()
-        for rule in self._label_rules:
-            mask &= rule.mask(table)
+        for rule in self._rules:
+            if isinstance(rule, LabelRule):
+                mask &= rule.mask(table)
         return mask
 
-    def _clashes(self) -> Iterator[tuple[int, Rejection]]:
+    def _port_rejection(self, row: int) -> Rejection | None:
+        for port in self.shape.ports:
+            taken = (other for pod in self.layout.pods[row] for other in pod.shape.ports)
+            if any(other[:2] == port[:2] and _same_address(port, other.ip) for other in taken):
+                return Rejection("NodePorts", f"host port {port.port}/{port.protocol} is taken")
+        return None
+
+    def _room_rejection(self, row: int) -> Rejection | None:
+        for resource, amount in self.shape.requests.items():
+            if amount > (free := self.layout.room(resource)[row]):
+                needed, left = format_quantity(resource, amount), format_quantity(resource, max(free, 0))
+                return Rejection("NodeResourcesFit", f"it needs {needed} of {resource} and {left} is free")
+        return None
+
+    def _disk_rejection(self, row: int) -> Rejection | None:
+        for disk in self.shape.disks:
+            taken = (other for pod in self.layout.pods[row] for other in pod.shape.disks)
+            if any(other[:2] == disk[:2] and not _can_share(disk, other.shareable) for other in taken):
+                return Rejection("VolumeRestrictions", f"another pod uses the disk {disk.identity}")
+        return None
+
+    def _rule_rejection(self, row: int) -> Rejection | None:
+        node = self.layout.table.node(row)
+        for rule in self._rules:
+            if isinstance(rule, RowRule):
+                if objection := rule.objection(row):
+                    return Rejection(rule.filter, objection)
+            elif not rule.admits(node):
+                return Rejection(rule.filter, rule.detail(node))
+        return None
+
+    def _clashing_rows(self) -> Iterator[int]:
         users = self.layout.index.users
-        for protocol, port, ip in self.shape.ports:
-            rejection = Rejection("NodePorts", f"host port {port}/{protocol} is taken")
-            for row, other in users[protocol, port]:
-                if ip == other or "0.0.0.0" in (ip, other):
-                    yield row, rejection
-        for source, identity, shareable in self.shape.disks:
-            rejection = Rejection("VolumeRestrictions", f"another pod uses the disk {identity}")
-            for row, other_shareable in users[source, identity]:
-                if not (shareable and other_shareable):
-                    yield row, rejection
+        for port in self.shape.ports:
+            yield from (row for row, ip in users[port.protocol, port.port] if _same_address(port, ip))
+        for disk in self.shape.disks:
+            yield from (row for row, shareable in users[disk.source, disk.identity] if not _can_share(disk, shareable))
+
+
+def _same_address(port: HostPort, ip: object) -> bool:
+    return port.ip == ip or "0.0.0.0" in (port.ip, ip)
+
+
+def _can_share(disk: InlineDisk, other_is_shareable: object) -> bool:
+    return disk.shareable and bool(other_is_shareable)

@@ -42,3 +42,6 @@ class RowRule(NamedTuple):
     objection: Callable[[int], str]
     """Why the row is refused, or nothing."""
     suspects: Callable[[], Mask]
+
+
+Rule = LabelRule | RowRule

@@ -8,7 +8,14 @@ import numpy as np
 from ebbtide.model.node import Node
 from ebbtide.model.pod import PodTerm, Shape, Spread
 from ebbtide.model.selectors import Requirement, matches
-from ebbtide.scheduling.node_filters import affinity_mask, ignores_our_taint, tolerated_mask
+from ebbtide.scheduling.node_filters import (
+    affinity_mask,
+    affinity_rejection,
+    ignores_our_taint,
+    named_rows,
+    taint_rejection,
+    tolerated_mask,
+)
 from ebbtide.scheduling.rules import LabelRule, requiring
 from ebbtide.state.layout import Layout
 from ebbtide.state.node_table import Mask
@@ -75,12 +82,8 @@ def _lonely(key: str, node: Node) -> str:
 
 def spread_rules(layout: Layout, shape: Shape) -> Iterator[LabelRule]:
     for spread in shape.spreads:
-        counted, domains = _counted_nodes(layout, shape, spread)
-        counts: dict[str, int] = {}
-        for row, pods in spread_members(layout, shape, spread):
-            if counted[row]:
-                value = layout.table.node(row).labels[spread.topology_key]
-                counts[value] = counts.get(value, 0) + pods
+        named = named_rows(layout.table, shape.rules) if spread.honor_affinity else None
+        counts, domains = _census(layout, shape, spread) if named is None else _census_of(named, layout, shape, spread)
         fewest = min(counts.values()) if len(counts) == domains >= spread.min_domains else 0
         itself = spread.selector is not None and matches(spread.selector, shape.labels)
         skews = {value: pods + itself - fewest for value, pods in counts.items()}
@@ -99,6 +102,33 @@ def spread_members(layout: Layout, shape: Shape, spread: Spread) -> Iterator[tup
         for row, pods in layout.index.rows[member].items():
             if living := pods - terminating.get(row, 0):
                 yield row, living
+
+
+def _census(layout: Layout, shape: Shape, spread: Spread) -> tuple[dict[str, int], int]:
+    """The pods in each domain that has any, and the number of domains."""
+    counted, domains = _counted_nodes(layout, shape, spread)
+    counts: dict[str, int] = {}
+    for row, pods in spread_members(layout, shape, spread):
+        if counted[row]:
+            value = layout.table.node(row).labels[spread.topology_key]
+            counts[value] = counts.get(value, 0) + pods
+    return counts, domains
+
+
+def _census_of(named: list[int], layout: Layout, shape: Shape, spread: Spread) -> tuple[dict[str, int], int]:
+    """The same where only the nodes that PreFilter named can count, without a look at the others."""
+    counts: dict[str, int] = {}
+    for row in named:
+        node = layout.table.node(row)
+        if any(other.topology_key not in node.labels for other in shape.spreads):
+            continue
+        repelled = spread.honor_taints and taint_rejection(shape.rules, node, leaving=bool(layout.leaving[row]))
+        if not repelled and not affinity_rejection(shape.rules, node):
+            peers = (p.shape for p in layout.pods[row] if p.deleted_at is None and p.shape.namespace == shape.namespace)
+            pods = sum(matches(spread.selector, peer.labels) for peer in peers) if spread.selector else 0
+            value = node.labels[spread.topology_key]
+            counts[value] = counts.get(value, 0) + pods
+    return counts, len(counts)
 
 
 def _counted_nodes(layout: Layout, shape: Shape, spread: Spread) -> tuple[Mask, int]:

@@ -7,9 +7,9 @@ from functools import partial
 from ebbtide.model import keys
 from ebbtide.model.node import Node
 from ebbtide.model.pod import Pod, Shape
-from ebbtide.model.selectors import NodeTerm, Requirement, matches
+from ebbtide.model.selectors import ANY_NODE, NodeTerm, Requirement, matches
 from ebbtide.model.storage import MIGRATED, ClaimSpec, Volume, VolumeClaim
-from ebbtide.scheduling.rules import LabelRule, RowRule, nowhere
+from ebbtide.scheduling.rules import LabelRule, RowRule, Rule, nowhere
 from ebbtide.state.layout import Facts, Layout
 from ebbtide.state.node_table import Mask
 
@@ -20,19 +20,14 @@ _ZONE_LABELS = {
     "failure-domain.beta.kubernetes.io/region": keys.REGION,
 }
 _ZONELESS = NodeTerm(tuple(Requirement(key, "DoesNotExist") for key in _ZONE_LABELS))
-_ANYWHERE = NodeTerm((), (Requirement("metadata.name", "Exists"),))
+_FILTER_ORDER = ("VolumeRestrictions", "NodeVolumeLimits", "VolumeBinding", "VolumeZone")
 
 
-def volume_rules(layout: Layout, pod: Pod) -> tuple[list[LabelRule], list[RowRule]]:
+def volume_rules(layout: Layout, pod: Pod) -> list[Rule]:
     """For a pod that is bound, the rules are those of its successor, which gets ephemeral volumes of its own."""
-    facts, rules, unbound = layout.facts, [], {}
-    claims = {name: facts.claims.data.get(name) for name in pod.shape.claims}
-    for name, template in pod.shape.ephemeral:
-        claim = claims[name]
-        if pod.node:
-            claims[name] = _successors_claim(facts, claim, template)
-        elif claim and claim.owner_uid != pod.uid:
-            claims[name] = claim._replace(defect="belongs to another pod")
+    facts, unbound = layout.facts, {}
+    claims = _claims_of(facts, pod)
+    rules: list[Rule] = [*_attachment_rules(layout, pod.shape, claims)]
     for name, claim in claims.items():
         if claim is None or claim.defect:
             rules.append(nowhere("VolumeBinding", f"the claim {name} {claim.defect if claim else 'does not exist'}"))
@@ -46,19 +41,33 @@ def volume_rules(layout: Layout, pod: Pod) -> tuple[list[LabelRule], list[RowRul
             rules.append(nowhere("VolumeBinding", f"the claim {name} is not bound"))
         else:
             unbound[name] = claim
-    by_row = [*_attachment_rules(layout, pod.shape, claims)]
     if unbound:
-        # Free volumes are not handed out within a simulation, so a move does not count on them.
-        free = {name: [] if pod.node else _free_volumes(facts, name, claim) for name, claim in unbound.items()}
-        fresh = {name: _provisioning_terms(facts, claim) for name, claim in unbound.items()}
-        for name in unbound:
-            terms = (*fresh[name], *(term for volume in free[name] for term in _reach(volume)))
-            rules.append(LabelRule("VolumeBinding", terms, partial(_unprovided, name)))
-        if sum(map(bool, free.values())) > 1:
-            smallest_first = sorted(unbound, key=lambda name: unbound[name].spec.size)
-            choices = [(name, free[name], fresh[name]) for name in smallest_first]
-            by_row.append(RowRule("VolumeBinding", partial(_contested, layout, choices), lambda: layout.table.present))
-    return rules, by_row
+        rules += _unbound_rules(layout, unbound, moving=bool(pod.node))
+    return sorted(rules, key=lambda rule: _FILTER_ORDER.index(rule.filter))
+
+
+def _claims_of(facts: Facts, pod: Pod) -> dict[str, VolumeClaim | None]:
+    claims = {name: facts.claims.data.get(name) for name in pod.shape.claims}
+    for name, template in pod.shape.ephemeral:
+        claim = claims[name]
+        if pod.node:
+            claims[name] = _successors_claim(facts, claim, template)
+        elif claim and claim.owner_uid != pod.uid:
+            claims[name] = claim._replace(defect="belongs to another pod")
+    return claims
+
+
+def _unbound_rules(layout: Layout, claims: dict[str, VolumeClaim], *, moving: bool) -> Iterator[Rule]:
+    # Free volumes are not handed out within a simulation, so a move does not count on them.
+    choices = [
+        (name, [] if moving else _free_volumes(layout.facts, name, claim), _provisioning_terms(layout.facts, claim))
+        for name, claim in sorted(claims.items(), key=lambda item: item[1].spec.size)
+    ]
+    for name, free, provisioning in choices:
+        terms = (*provisioning, *(term for volume in free for term in _reach(volume)))
+        yield LabelRule("VolumeBinding", terms, partial(_unprovided, name))
+    if sum(bool(free) for _, free, _ in choices) > 1:
+        yield RowRule("VolumeBinding", partial(_contested, layout, choices), lambda: layout.table.present)
 
 
 def _successors_claim(facts: Facts, current: VolumeClaim | None, template: ClaimSpec) -> VolumeClaim:
@@ -71,7 +80,7 @@ def _successors_claim(facts: Facts, current: VolumeClaim | None, template: Claim
 
 
 def _reach(volume: Volume) -> tuple[NodeTerm, ...]:
-    return (_ANYWHERE,) if volume.terms is None else volume.terms
+    return (ANY_NODE,) if volume.terms is None else volume.terms
 
 
 def _bound_rules(claim: str, name: str, volume: Volume | None) -> Iterator[LabelRule]:
@@ -104,6 +113,7 @@ def _free_volumes(facts: Facts, name: str, claim: VolumeClaim) -> list[Volume]:
         volume
         for volume in facts.volumes.data.values()
         if volume.claimed_by in ("", name)
+        and not volume.deleting
         and volume.spec.storage_class == wanted.storage_class
         and volume.spec.size >= wanted.size
         and volume.spec.block == wanted.block
@@ -122,8 +132,8 @@ def _provisioning_terms(facts: Facts, claim: VolumeClaim) -> list[NodeTerm]:
     storage_class = facts.classes.data[claim.spec.storage_class or ""]
     if not storage_class.provisioner:
         return []
-    names = (Requirement("metadata.name", "In", (claim.selected_node,)),) if claim.selected_node else _ANYWHERE.names
-    terms = [NodeTerm(term.labels, names) for term in storage_class.topologies or (_ANYWHERE,)]
+    names = (Requirement("metadata.name", "In", (claim.selected_node,)),) if claim.selected_node else ANY_NODE.names
+    terms = [NodeTerm(term.labels, names) for term in storage_class.topologies or (ANY_NODE,)]
     if not claim.spec.size or not facts.tracks_capacity.data.get(storage_class.provisioner):
         return terms
     return [
@@ -169,12 +179,14 @@ def _attachment_rules(layout: Layout, shape: Shape, claims: dict[str, VolumeClai
         node = layout.table.node(row)
         if driver not in node.attach_limits:
             return ""
-        there = {(v.driver, v.handle) for name in node.attached if (v := facts.volumes.data.get(name))}
+        used: set[tuple[str, str]] = set()
         for pod in layout.pods[row]:
-            there |= _handles(facts, pod.shape, {name: facts.claims.data.get(name) for name in pod.shape.claims})
-        limit = node.attach_limits[driver]
-        adds = any(name == driver for name, _ in wanted - there)
-        if adds and sum(name == driver for name, _ in there | wanted) > limit:
+            used |= _handles(facts, pod.shape, {name: facts.claims.data.get(name) for name in pod.shape.claims})
+        volumes = filter(None, map(facts.volumes.data.get, node.attached))
+        attached = {(volume.driver, volume.handle) for volume in volumes if not volume.in_tree}
+        # The scheduler counts a volume twice if the pod wants it, and it is attached there though no pod uses it.
+        there, added = (sum(name == driver for name, _ in group) for group in (used | attached, wanted - used))
+        if added and there + added > (limit := node.attach_limits[driver]):
             return f"the node can attach only {limit} volumes of {driver}"
         return ""
 
