@@ -4,6 +4,7 @@ import sys
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 
 import orjson
 
@@ -155,8 +156,14 @@ def is_true(condition: Manifest | None) -> bool:
 def controller_of(meta: Manifest) -> Owner | None:
     for reference in meta.get("ownerReferences") or ():
         if reference.get("controller"):
-            return Owner(*map(sys.intern, (meta.get("namespace") or "default", reference["kind"], reference["name"])))
+            return _owner(meta.get("namespace") or "default", reference["kind"], reference["name"])
     return None
+
+
+@lru_cache(maxsize=256)
+def _owner(namespace: str, kind: str, name: str) -> Owner:
+    """Replicas are listed side by side, so they come to share one Owner."""
+    return Owner(sys.intern(namespace), sys.intern(kind), sys.intern(name))
 
 
 def _role(meta: Manifest, annotations: Labels) -> Role:

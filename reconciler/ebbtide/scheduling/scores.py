@@ -15,6 +15,7 @@ from ebbtide.state.node_table import Amounts, Rows
 # Plugin weights times the 100 points that each plugin can give.
 _TAINTS, _NODE_AFFINITY, _SPREAD, _POD_AFFINITY = 300, 200, 200, 200
 _FEW = 8
+_NO_ROWS = np.zeros(0, dtype=np.intp)
 
 
 def likeliest(layout: Layout, shape: Shape, rows: Rows, chance: Random) -> int:
@@ -26,7 +27,7 @@ def likeliest(layout: Layout, shape: Shape, rows: Rows, chance: Random) -> int:
     for plugin in (_taint_scores, _spread_scores, _node_affinity_scores, _pod_affinity_scores):
         if (more := plugin(layout, shape, rows)) is not None:
             scores += more
-    best: list[int] = rows[scores == scores.max()].tolist()
+    best: list[int] = rows[scores == scores[scores.argmax()]].tolist()
     if len(best) <= _FEW:  # so that a close call does not depend on the order in which nodes were first seen
         best.sort(key=lambda row: layout.table.node(row).name)
     return best[int(chance.random() * len(best))]
@@ -38,16 +39,19 @@ def _sample(rows: Rows, nodes: int, chance: Random) -> Rows:
     if len(rows) <= enough:
         return rows
     start = int(chance.random() * len(rows))
-    return np.concatenate((rows[start : start + enough], rows[: max(0, start + enough - len(rows))]))
+    end = start + enough
+    return rows[start:end] if end <= len(rows) else np.concatenate((rows[start:], rows[: end - len(rows)]))
 
 
 def _resource_scores(layout: Layout, shape: Shape, rows: Rows) -> Amounts:
     """LeastAllocated and BalancedAllocation."""
-    cpu, memory = (np.maximum(layout.allocatable[name][rows], 1) for name in ("cpu", "memory"))
-    used = (layout.scored_cpu[rows] + shape.scored[0]) / cpu + (layout.scored_memory[rows] + shape.scored[1]) / memory
-    cpu_left = (layout.free["cpu"][rows] - shape.requests.get("cpu", 0)) / cpu
-    memory_left = (layout.free["memory"][rows] - shape.requests.get("memory", 0)) / memory
-    scores: Amounts = np.floor(used * -50) + np.floor(np.abs(cpu_left - memory_left) * -50)
+    cpu = np.maximum(layout.allocatable["cpu"][rows], 1.0)
+    memory = np.maximum(layout.allocatable["memory"][rows], 1.0)
+    used = (layout.scored_cpu[rows] + float(shape.scored[0])) / cpu
+    used += (layout.scored_memory[rows] + float(shape.scored[1])) / memory
+    imbalance = (layout.free["cpu"][rows] - float(shape.requests.get("cpu", 0))) / cpu
+    imbalance -= (layout.free["memory"][rows] - float(shape.requests.get("memory", 0))) / memory
+    scores: Amounts = np.floor(used * -50.0) + np.floor(np.abs(imbalance) * -50.0)
     return scores
 
 
@@ -63,21 +67,22 @@ def _taint_scores(layout: Layout, shape: Shape, rows: Rows) -> Amounts | None:
 
 
 def _scaled(points: Amounts, most: float) -> Amounts | None:
-    top = points.max()
+    top = float(points[points.argmax()])
     return points * (most / top) if top > 0 else None
 
 
 def _spread_scores(layout: Layout, shape: Shape, rows: Rows) -> Amounts | None:
-    crowding, base = None, 0
+    crowding, base, selector = None, 0.0, None
+    homes: Rows = _NO_ROWS
     for spread in shape.soft_spreads:
-        column = layout.table.label(spread.topology_key)
         base += spread.max_skew - 1
-        members = list(spread_members(layout, shape, spread))
-        if not members:
+        if spread.selector is not selector:  # the scheduler's two built-in constraints share theirs
+            selector, members = spread.selector, spread_members(layout, shape, spread)
+            homes = np.array([row for row, pods in members for _ in range(pods)], dtype=np.intp)
+        if not len(homes):
             continue
-        by_domain = np.zeros(len(column.code_of))
-        for row, pods in members:
-            by_domain[column.codes[row]] += pods
+        column = layout.table.label(spread.topology_key)
+        by_domain = np.bincount(column.codes[homes], minlength=len(column.code_of))
         by_domain[0] = 0
         domains = len(rows) if spread.topology_key == keys.HOSTNAME else min(len(rows), len(by_domain) - 1)
         points = by_domain[column.codes[rows]] * math.log(domains + 2)

@@ -1,5 +1,6 @@
 """The picture of the cluster, kept current one event at a time."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -234,7 +235,7 @@ class ClusterState:
 
 def _owner(kind: Kind, key: str) -> Owner:
     namespace, _, name = key.partition("/")
-    return Owner(namespace, kind.name, name)
+    return Owner(sys.intern(namespace), kind.name, sys.intern(name))
 
 
 def _read_pool(kind: Kind, manifest: Manifest) -> NodePool:

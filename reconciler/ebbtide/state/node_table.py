@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Hashable, Iterable
+from functools import partial
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -16,6 +17,8 @@ Amounts = NDArray[np.float64]
 T = TypeVar("T")
 
 _MEMO_LIMIT = 4096
+_FEW_VALUES = 16
+"""With no more than these, as among zones, the same requirements come up again and again."""
 
 
 class Column:
@@ -45,7 +48,15 @@ class Column:
         for value in values:
             if code := self.code_of.get(value):
                 chosen[code] = True
-        return chosen[self.codes]
+        return chosen.take(self.codes)
+
+    def meeting(self, requirement: Requirement) -> Mask:
+        if requirement.operator in ("In", "NotIn"):
+            listed = self.among(requirement.values)
+            return listed if requirement.operator == "In" else ~listed
+        if requirement.operator == "Exists":
+            return self.codes > 0
+        return self.spread(requirement.accepts)
 
 
 class NodeTable:
@@ -134,13 +145,11 @@ class NodeTable:
         return self.column(("cordoned",), lambda node: node.cordoned or None).codes > 0
 
     def meeting(self, requirement: Requirement, column: Column | None = None) -> Mask:
+        """Callers must not write to it."""
         column = column or self.label(requirement.key)
-        if requirement.operator in ("In", "NotIn"):
-            listed = column.among(requirement.values)
-            return listed if requirement.operator == "In" else ~listed
-        if requirement.operator == "Exists":
-            return column.codes > 0
-        return column.spread(requirement.accepts)
+        if len(column.code_of) > _FEW_VALUES:
+            return column.meeting(requirement)
+        return self.memo((column, requirement), partial(column.meeting, requirement))
 
     def matching(self, selector: Selector) -> Mask:
         mask = self.present.copy()
@@ -149,7 +158,7 @@ class NodeTable:
         return mask
 
     def matching_any(self, terms: Iterable[NodeTerm]) -> Mask:
-        mask = np.zeros_like(self.present)
+        mask = np.zeros(len(self.nodes), dtype=np.bool_)
         for term in terms:
             if term.labels or term.names:
                 found = self.matching(term.labels)

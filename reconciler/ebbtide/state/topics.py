@@ -16,6 +16,8 @@ class Topic(Enum):
     PENDING = "pending"
     QUEUE = "queue"
 
+    __hash__ = object.__hash__  # Enum's own is written in Python, and each event hashes several topics
+
 
 class Topics:
     """A topic is a Topic, a node's name or a pod's Owner."""

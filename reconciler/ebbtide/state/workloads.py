@@ -13,7 +13,8 @@ class Workloads:
         self.controllers: dict[Owner, Controller] = {}
         self.pdbs: dict[str, Pdb] = {}
         self.daemons_version = 0
-        self._pdbs_by_tag: dict[tuple[str, Tag], dict[str, Pdb]] = {}
+        self._pdbs_by_tag: dict[str, dict[Tag, dict[str, Pdb]]] = {}
+        """By namespace first."""
         self._children: dict[Owner, dict[str, Owner]] = {}
         self._daemon_sets: dict[Owner, Pod] = {}
         self._seen_daemons: dict[Owner, Pod] = {}
@@ -39,26 +40,27 @@ class Workloads:
         controller = self.controllers.get(owner) if owner else None
         if controller is None:
             return None
-        if parent := self.parent_of(owner):
-            return parent[0] if parent[1].rolling or len(self._children.get(parent[0], ())) > 1 else None
+        if controller.owner and (parent := self.controllers.get(controller.owner)):
+            return controller.owner if parent.rolling or len(self._children.get(controller.owner, ())) > 1 else None
         return owner if controller.rolling else None
 
     def set_pdb(self, key: str, pdb: Pdb | None) -> None:
         namespace = key.partition("/")[0]
+        by_tag = self._pdbs_by_tag.pop(namespace, {})
         for entry, value in ((self.pdbs.pop(key, None), None), (pdb, pdb)):
             for tag in selector_tags(entry.selector) if entry and entry.selector is not None else ():
-                file_under(self._pdbs_by_tag, (namespace, tag), key, value)
+                file_under(by_tag, tag, key, value)
+        if by_tag:
+            self._pdbs_by_tag[namespace] = by_tag
         if pdb:
             self.pdbs[key] = pdb
 
     def pdbs_of(self, shape: Shape) -> list[Pdb]:
-        return [
-            pdb
-            for tag in label_tags(shape.labels)
-            if (tagged := self._pdbs_by_tag.get((shape.namespace, tag)))
-            for pdb in tagged.values()
-            if matches(pdb.selector or (), shape.labels)
-        ]
+        found = []
+        if by_tag := self._pdbs_by_tag.get(shape.namespace):
+            for tagged in filter(None, map(by_tag.get, label_tags(shape.labels))):
+                found += [pdb for pdb in tagged.values() if matches(pdb.selector or (), shape.labels)]
+        return found
 
     def set_daemon_set(self, name: Owner, template: Pod | None) -> None:
         before = self._daemon_sets.pop(name, None)
