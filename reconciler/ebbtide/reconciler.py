@@ -73,9 +73,9 @@ class Reconciler:
     def _start_afresh(self) -> None:
         self._state = ClusterState(self._clock.now)
         for manifest in self._pools or ():
-            kind = kind_of(manifest)
+            kind = kind_of(manifest) if isinstance(manifest, dict) else None
             if kind is None or kind not in kinds.POOL_KINDS:
-                raise InputError("must be NodePool manifests, with kind and apiVersion", field="pools")
+                raise InputError("must be a list of NodePool manifests, with kind and apiVersion", field="pools")
             self._state.apply(kind, manifest)
         for error in self._state.problems.values():
             raise error

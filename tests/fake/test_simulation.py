@@ -77,3 +77,11 @@ def test_a_run_replays_exactly_in_another_process():
         for seed in ("1", "2")
     }
     assert len(outputs) == 1
+
+
+def test_the_node_whose_claim_drifted_first_goes_first():
+    objects = [pool(consolidate_after="Never", budgets=[{"nodes": "1"}])]
+    for name, day in (("a", 2), ("b", 1), ("c", 3)):
+        drifted = {"type": "Drifted", "status": "True", "lastTransitionTime": f"2026-03-0{day}T00:00:00Z"}
+        objects += [manifest(kinds.NODE_CLAIM, name, status={"nodeName": name, "conditions": [drifted]}), node(name)]
+    assert [span.command.nodes for span in run(objects).commands] == [("b",), ("a",), ("c",)]

@@ -171,6 +171,16 @@ class Plane:
         items = self.call("GET", path_of(kind, namespace=namespace))["items"]
         return [{"apiVersion": kind.api_version, "kind": kind.name, **item} for item in items]
 
+    def names(self, kind):
+        return {found["metadata"]["name"] for found in self.list(kind)}
+
+    def version(self, kind):
+        return self.call("GET", path_of(kind))["metadata"]["resourceVersion"]
+
+    def watch(self, kind, since):
+        """A context manager for the streamed reply."""
+        return self._http.stream("GET", path_of(kind), params={"watch": "true", "resourceVersion": since})
+
     def get(self, kind, name, namespace="default"):
         """The object, or None."""
         reply = self.request("GET", path_of(kind, name, namespace))
@@ -202,7 +212,7 @@ class Plane:
         """Create a snapshot's objects with their statuses, owner references and any missing namespaces."""
         assert not self._controllers, "load before start_controllers, or the controllers add pods of their own"
         manifests = sorted(copy.deepcopy(list(manifests)), key=_load_rank)
-        known = {item["metadata"]["name"] for item in self.list(NAMESPACE)}
+        known = self.names(NAMESPACE)
         known |= {item["metadata"]["name"] for item in manifests if item["kind"] == "Namespace"}
         for name in {item["metadata"].get("namespace", "default") for item in manifests} - known:
             self.create({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}})

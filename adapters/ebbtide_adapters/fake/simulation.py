@@ -7,12 +7,13 @@ from typing import Any
 
 import anyio
 
-from ebbtide.model import kinds
+from ebbtide.model import keys, kinds
 from ebbtide.model.errors import InputError, reading
 from ebbtide.model.kinds import Manifest, kind_of
 from ebbtide.model.node import read_node, read_node_claim
 from ebbtide.model.offering import Offering
 from ebbtide.model.pool_manifest import parse_pool
+from ebbtide.model.units import format_time
 from ebbtide.settings import Settings
 from ebbtide_adapters.fake import manifests as m
 from ebbtide_adapters.fake.background import in_background
@@ -100,19 +101,23 @@ def simulate(
 
 def _take_over(world: World, objects: Iterable[Manifest]) -> None:
     """Load a snapshot as if every node were the fake provider's, and Karpenter had never run."""
-    kept, drift = [], {}
+    kept, drifted = [], {}
     for manifest in objects:
         kind = kind_of(manifest)
         if kind is kinds.NODE_CLAIM:
             with suppress(InputError), reading(""):
                 if (claim := read_node_claim(manifest)).drift:
-                    drift[claim.node] = drift[claim.provider_id] = claim.drift
+                    drifted[claim.node] = drifted[claim.provider_id] = claim
         else:
             kept.append(_unclaimed(manifest) if kind is kinds.NODE else manifest)
+    for index, manifest in enumerate(kept):
+        name = manifest["metadata"]["name"] if drifted and kind_of(manifest) is kinds.NODE else None
+        if name and (found := drifted.get(name) or drifted.get(manifest["spec"]["providerID"])):
+            world.provider.mark_drifted(name, found.drift)
+            if found.drifted_since is not None:
+                since = {keys.DRIFTED_SINCE: format_time(found.drifted_since)}
+                kept[index] = m.merge_patch(manifest, {"metadata": {"annotations": since}})
     world.add(kept)
-    for name, node in world.nodes.items():
-        if detail := drift.get(name) or drift.get(node["spec"]["providerID"]):
-            world.provider.mark_drifted(name, detail)
 
 
 def _unclaimed(node: Manifest) -> Manifest:

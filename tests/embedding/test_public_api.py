@@ -1,0 +1,55 @@
+"""What is public is promised for ever, so adding to it takes an edit here."""
+
+import re
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+PUBLIC = {
+    "ebbtide": """
+        Reconciler Settings Clock InputError Reason Taint Disruption Veto CustomMethod NodeView
+        Blocker BudgetUse Command NodeVerdict Plan PoolStatistics Replacement Search Statistics
+        Cluster Observer Kind Manifest kinds ClusterError ClusterUnavailable Conflict EvictionRefused Forbidden NotFound
+        CloudProvider InterruptionSource ProviderContext ProviderError ProviderUnavailable InsufficientCapacity
+        Instance Interruption LaunchRequest Offering Quota ON_DEMAND RESERVED SPOT
+    """,
+    "ebbtide.events": """
+        Event CommandStarted CommandFinished CommandRolledBack NodeLaunched PodEvicted NodeTerminated NodeHeld
+        SearchTimedOut DriftPaused Planned
+    """,
+    "ebbtide_adapters.conformance": "CHECKS Check Subject",
+    "ebbtide_adapters.fake": """
+        Call Deadlock Defect FakeProvider Fault FaultyCluster Group Kubelets MemoryCluster VirtualClock VirtualLoop
+        open_provider run_virtual
+    """,
+    "ebbtide_adapters.files": "Snapshot complete_catalog read_catalog read_objects redact write_catalog",
+    "ebbtide_adapters.http": "Answer Monitor serve",
+    "ebbtide_adapters.kubernetes": "KubernetesCluster Timing connect",
+    "ebbtide_adapters.providers": "load_provider provider_names read_options",
+    "ebbtide_adapters.publishing": "log_dry_run publish_events publish_pool_status",
+    "ebbtide_adapters.testing": """
+        NOW World catalog flatten manifest node offering pool requirement volume pod deployment statefulset daemonset
+        pdb affinity anti_affinity mounts node_affinity pinned spread
+    """,
+}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_a_public_module_exports_exactly_these_names(name):
+    module = import_module(name)
+    assert sorted(module.__all__) == sorted(PUBLIC[name].split())
+    assert all(hasattr(module, exported) for exported in module.__all__)
+
+
+def test_examples_and_docs_import_only_public_names():
+    private = [
+        f"{path.name}: {module}.{name}"
+        for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/**/*.py"))
+        for module, names in re.findall(r"from (ebbtide(?:_adapters)?(?:\.\w+)*) import (\([^)]*|.*)", path.read_text())
+        for name in re.findall(r"\w+", names)
+        if name not in PUBLIC.get(module, "").split()
+    ]
+    assert private == []
