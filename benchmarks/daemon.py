@@ -1,0 +1,56 @@
+"""`ebbtide run` against a real API server, with nothing that it may do."""
+
+import contextlib
+import os
+import re
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import orjson
+
+from benchmarks.harness import EBBTIDE, Bench, Row, Sample, isolated
+from ebbtide.model.kinds import NODE, POOL_KINDS, kind_of
+from ebbtide_adapters.testing import pool
+from tests.support.plane import Plane
+from tests.support.waiting import wait_until
+
+_SETTLING, _WATCHED = 15.0, 60.0
+
+
+def measure(bench: Bench) -> Iterator[Row]:
+    nodes, peak, share = isolated(_idle, bench.large_sample("dense", 500), min(bench.scale, 1))
+    yield Row(f"`run` on {nodes:,} nodes, peak memory", f"{peak:.0f} MiB", "400 MiB", peak < 400)
+    yield Row("The same, idle", f"{share:.2%} of a core", "1%", share < 0.01)
+
+
+def _idle(sample: Sample, scale: float) -> tuple[int, float, float]:
+    """A budget of zero keeps the cluster still. The watches, the provider's polls and the reports all go on."""
+    objects = [manifest for manifest in sample.read()[0] if kind_of(manifest) not in POOL_KINDS]
+    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Plane(folder)) as plane:
+        plane.start()
+        plane.load(objects)
+        pools = Path(folder, "pools.json")
+        pools.write_bytes(orjson.dumps(pool(budgets=[{"nodes": "0"}], nodeSelector={})))
+        provider = ("--provider=fake", "--provider-option=kubelet=false", f"--catalog={sample.catalog.resolve()}")
+        command = [*EBBTIDE, "run", *provider, f"--pools={pools}", f"--kubeconfig={plane.kubeconfig}"]
+        process = plane.spawn(command, name="ebbtide")
+        wait_until(lambda: process.poll() is not None or '"ready"' in plane.log("ebbtide"), timeout=120)
+        time.sleep(_SETTLING * scale)
+        before = _cpu_seconds(process.pid)
+        time.sleep(_WATCHED * scale)
+        if process.poll() is not None:
+            raise RuntimeError(f"ebbtide run ended:\n{plane.log('ebbtide')}")
+        share = (_cpu_seconds(process.pid) - before) / (_WATCHED * scale)
+        return len(plane.list(NODE)), _peak_mib(process.pid), share
+
+
+def _cpu_seconds(pid: int) -> float:
+    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
+def _peak_mib(pid: int) -> float:
+    (kib,) = re.findall(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())
+    return int(kib) / 1024

@@ -1,0 +1,49 @@
+"""How long a search runs on after its deadline."""
+
+from collections.abc import Iterator
+from statistics import median
+
+import anyio
+
+from benchmarks.harness import Bench, LateClock, Row, Sample, isolated, milliseconds, state_of
+from ebbtide.admission.queue import ProposalQueue
+from ebbtide.methods.multi_node import MultiNode
+from ebbtide.methods.runner import Runner
+from ebbtide.methods.single_node import SingleNode
+from ebbtide.policy.planner import Planner
+from ebbtide.settings import Settings
+from ebbtide.tally import Tally
+
+_DEADLINES = 8
+_LONGEST = 10.0
+
+
+def measure(bench: Bench) -> Iterator[Row]:
+    for sample in (bench.sample("dense", 500), bench.large_sample("dense", 5000)):
+        nodes, overshoots = isolated(anyio.run, _cut_searches, sample)
+        yield Row(
+            f"Overshoot of a search's deadline, {nodes:,} nodes, {len(overshoots)} searches",
+            f"median {milliseconds(median(overshoots))}, most {milliseconds(max(overshoots))}",
+            "10 ms",
+            max(overshoots) <= 0.01,
+        )
+
+
+async def _cut_searches(sample: Sample) -> tuple[int, list[float]]:
+    """The deadlines are spread over the length of a whole search, so that they fall in each of its phases."""
+    clock = LateClock()
+    state = state_of(*sample.read(), clock)
+    planner, overshoots = Planner(state, Settings()), []
+
+    async def search(method: MultiNode | SingleNode) -> float:
+        _, done = await Runner(method, planner, ProposalQueue(state.topics, clock.now), clock, Tally()).search_once()
+        state.set_surplus(frozenset())
+        if done.timed_out:
+            overshoots.append(done.seconds - method.timeout)
+        return done.seconds
+
+    for method in (MultiNode, SingleNode):
+        whole = await search(method(_LONGEST))
+        for step in range(_DEADLINES):
+            await search(method(whole * step / _DEADLINES))
+    return len(state.nodes), overshoots

@@ -1,0 +1,124 @@
+"""Seeded clusters whose services were sized for the day's peak and have since shrunk."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from random import Random
+
+import orjson
+
+from ebbtide.model.kinds import Manifest
+from ebbtide.model.offering import Offering
+from ebbtide_adapters import testing as build
+from ebbtide_adapters.files import write_catalog
+
+_ZONES = ("north", "east", "west")
+_GIB_PER_CORE = {"lean": 2, "even": 4, "roomy": 8}
+_CORE_PRICE, _GIB_PRICE = 0.03, 0.004
+_AGENTS = ("metrics-agent", "network-agent")
+_AGENT_NEEDS = (80, 128, 1)
+_MISSES_THAT_MEAN_FULL = 30
+
+
+@dataclass(frozen=True)
+class Profile:
+    node_cores: Sequence[int]
+    pod_millicores: Sequence[int]
+
+
+PROFILES = {
+    "dense": Profile(node_cores=(8, 16), pod_millicores=(60, 100, 120, 200, 300, 400)),
+    "evening": Profile(node_cores=(4, 8, 8, 16), pod_millicores=(100, 200, 300, 400, 700, 1500)),
+}
+"""`dense` has about 30 pods a node, the most that Kubernetes supports at 5,000 nodes; `evening` has about 11."""
+
+
+class _Host:
+    def __init__(self, name: str, offering: Offering) -> None:
+        self.name, self.offering = name, offering
+        room = offering.allocatable
+        self._left = [room["cpu"], room["memory"] // 2**20, room["pods"]]
+        for _ in _AGENTS:
+            self.accepts(_AGENT_NEEDS)
+
+    def accepts(self, needs: Sequence[int]) -> bool:
+        """Takes the millicores, MiB and pods if all are left."""
+        after = [left - needed for left, needed in zip(self._left, needs, strict=True)]
+        if fits := min(after) >= 0:
+            self._left = after
+        return fits
+
+
+def write_cluster(folder: Path, profile: Profile, nodes: int, seed: int = 0) -> None:
+    """Write cluster.json and catalog.csv."""
+    chance = Random(seed)
+    catalog = {
+        (family, cores, zone): _offering(family, cores, zone)
+        for family in _GIB_PER_CORE
+        for cores in (2, 4, 8, 16, 32, 64)
+        for zone in _ZONES
+    }
+    families = (*_GIB_PER_CORE, "even")
+    hosts = [
+        _Host(f"host-{i}", catalog[chance.choice(families), chance.choice(profile.node_cores), _ZONES[i % len(_ZONES)]])
+        for i in range(nodes)
+    ]
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "catalog.csv").open("w", newline="") as stream:
+        write_catalog(catalog.values(), stream)
+    items = b",\n".join(map(orjson.dumps, _manifests(hosts, profile, chance)))
+    (folder / "cluster.json").write_bytes(b'{"apiVersion":"v1","kind":"List","items":[\n%b\n]}\n' % items)
+
+
+def _offering(family: str, cores: int, zone: str) -> Offering:
+    gib = cores * _GIB_PER_CORE[family]
+    return build.offering(
+        f"{family}-{cores}",
+        zone=zone,
+        price=round(cores * _CORE_PRICE + gib * _GIB_PRICE, 4),
+        cpu=f"{cores * 1000 - 100}m",
+        memory=f"{gib * 950 - 400}Mi",
+        pods=min(20 + 6 * cores, 200),
+    )
+
+
+def _manifests(hosts: Sequence[_Host], profile: Profile, chance: Random) -> Iterator[Manifest]:
+    yield build.pool(budgets=[{"nodes": "10%"}], consolidate_after="30s")
+    yield from (build.node(host.name, host.offering) for host in hosts)
+    for agent in _AGENTS:
+        millicores, mib, _ = _AGENT_NEEDS
+        yield from build.daemonset(
+            agent, [host.name for host in hosts], cpu=f"{millicores}m", memory=f"{mib}Mi", grace=5
+        )
+    zones = [zone for name in _ZONES if (zone := [host for host in hosts if host.offering.zone == name])]
+    number = misses = 0
+    while misses < _MISSES_THAT_MEAN_FULL + len(hosts) // 20:
+        name, number = f"app-{number}", number + 1
+        millicores = chance.choice(profile.pod_millicores)
+        mib = millicores * chance.choice((1, 2, 3, 4, 7))
+        apart = chance.random() < 0.15
+        spread = not apart and chance.random() < 0.35
+        peak = chance.randint(1, 5) if apart else min(1 + int(chance.expovariate(0.1)), 40)
+        areas = chance.sample(zones, len(zones)) if spread else [hosts]
+        homes = _settle(peak, (millicores, mib, 1), areas, chance, apart=apart)
+        misses += len(homes) < peak
+        if homes := homes[: round(len(homes) * chance.triangular(0.2, 0.9)) or 1]:
+            rules = [build.anti_affinity(name)] * apart + [build.spread(name)] * spread
+            yield from build.deployment(name, homes, *rules, cpu=f"{millicores}m", memory=f"{mib}Mi", grace=5)
+            if len(homes) > 1 and number % 2:
+                yield build.pdb(name, max_unavailable=len(homes) // 4 or 1)
+
+
+def _settle(
+    replicas: int, needs: Sequence[int], areas: Sequence[Sequence[_Host]], chance: Random, *, apart: bool
+) -> list[str]:
+    """Hosts for the replicas, from each area in turn, up to the first replica that finds none."""
+    homes: list[str] = []
+    while len(homes) < replicas:
+        area = areas[len(homes) % len(areas)]
+        drawn = (chance.choice(area) for _ in range(50))
+        host = next((host for host in drawn if not (apart and host.name in homes) and host.accepts(needs)), None)
+        if host is None:
+            break
+        homes.append(host.name)
+    return homes
