@@ -1,16 +1,14 @@
 """The protocol of a method, and what one search is given."""
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
+from ebbtide.methods.room import Room
 from ebbtide.model.budget import Reason
 from ebbtide.model.node import Node
 from ebbtide.model.outcome import Blocker
 from ebbtide.model.proposal import Proposal, Rank
-from ebbtide.policy.allowance import allowance
 from ebbtide.policy.blockers import blockers
 from ebbtide.policy.planner import Planner
 from ebbtide.policy.workshop import Solution, Workshop
@@ -18,10 +16,6 @@ from ebbtide.ports import Clock
 from ebbtide.scheduling.work import Work, in_slices
 
 T = TypeVar("T")
-
-MOST_NODES = 10
-MOST_PODS = 300
-"""Caps on one command, so that claiming its room stays a short step and one failure undoes little."""
 
 
 class Outbox(Protocol):
@@ -43,18 +37,6 @@ class Method(Protocol):
         """Offer proposals as they are found: the deadline may cancel the search at any point."""
 
 
-@dataclass(slots=True)
-class Room:
-    """How many more nodes of each pool a search may propose."""
-
-    total: Counter[str]
-    at_once: Counter[str]
-    """The most that one proposal should take, lest it wait for budget that a slow drain holds."""
-
-    def __bool__(self) -> bool:
-        return any(left > 0 for left in self.total.values())
-
-
 class Round:
     """One search. It lives outside the deadline's cancel scope, and what was offered through it stands."""
 
@@ -74,9 +56,6 @@ class Round:
     def wake(self, at: float | None) -> None:
         if at is not None:
             self.wake_at = min(self.wake_at, at)
-
-    def pool_name(self, node: Node) -> str:
-        return next(iter(self.state.fleet.pool_names(node)), "")
 
     def obstacle(self, node: Node, reason: Reason) -> Work[Blocker | None]:
         """The first thing that keeps the node from being proposed now."""
@@ -102,34 +81,9 @@ class Round:
         return found
 
     def room(self, reason: Reason) -> Room:
-        """It reaches one budget ahead, so that the next proposals ripen while the present commands run."""
-        room = Room(Counter(), Counter())
-        queued = Counter(pool for proposal in self.waiting for pool in proposal.nodes.values())
-        sick = [name for name, node in self.state.conditions.unsettled().items() if not node.ready]
-        for pool in self.state.fleet.pools.values():
-            allowed = allowance(self.state, self.settings, pool, reason, taking=sick)
-            self.wake(allowed.changes_at)
-            members = len(self.state.fleet.members(pool.name))
-            room.total[pool.name] = int(min(members, max(allowed.remaining, allowed.soon))) - queued[pool.name]
-            free_now = int(min(members, allowed.remaining)) - queued[pool.name]
-            room.at_once[pool.name] = free_now if free_now > 0 else room.total[pool.name]
+        room = Room(self.state, self.settings, reason, self.waiting)
+        self.wake(room.changes_at)
         return room
-
-    def batch(self, nodes: Iterable[Node], room: Room, most: int = MOST_NODES) -> list[Node]:
-        """The first nodes that one proposal may take."""
-        batch: list[Node] = []
-        taken, pods = Counter[str](), 0
-        for node in nodes:
-            pool = self.pool_name(node)
-            if taken[pool] < min(room.total[pool], room.at_once[pool]):
-                pods += len(self.state.occupancy.pods_on(node.name))
-                if batch and pods > MOST_PODS:
-                    break
-                batch.append(node)
-                taken[pool] += 1
-                if len(batch) == most:
-                    break
-        return batch
 
     def workshop(self, besides: Iterable[str] = ()) -> Work[Workshop]:
         """With this method's waiting proposals taken as done."""
@@ -149,7 +103,7 @@ class Round:
         pending: tuple[str, ...] = (),
     ) -> Proposal:
         solution = solution or Solution()
-        pools = {node.name: self.pool_name(node) for node in nodes}
+        pools = {node.name: next(iter(self.state.fleet.pool_names(node)), "") for node in nodes}
         proposal = Proposal(
             self._method, reason, rank, pools, solution.replacements, solution.placements, detail, pending
         )
@@ -163,5 +117,5 @@ class Round:
 
     def settle(self, workshop: Workshop, proposal: Proposal, room: Room) -> Work[None]:
         """Let the rest of the search take an offered proposal as done."""
-        room.total.subtract(proposal.nodes.values())
+        room.take(proposal)
         yield from workshop.assume(proposal.nodes, proposal.replacements, proposal.placements)

@@ -2,7 +2,8 @@
 
 import math
 
-from ebbtide.methods.method import MOST_PODS, Round
+from ebbtide.methods.method import Round
+from ebbtide.methods.room import MOST_PODS
 from ebbtide.model.budget import Reason
 from ebbtide.model.pod import Pod
 from ebbtide.model.proposal import Rank
@@ -26,6 +27,9 @@ class ScaleUp:
         state = round.state
         pods = self._wanting(round)
         if not pods or round.waiting or pause_of(state, None, Reason.PENDING) or self._capacity_is_coming(round):
+            return
+        if refused := state.setbacks.resting(("proposal", (self.name, ""))):
+            round.wake(refused.until)
             return
         workshop = yield from round.workshop(besides=[pod.key for pod in pods])
         moves = in_eviction_order(Move(pod, None) for pod in pods)

@@ -27,14 +27,14 @@ class SingleNode:
         if round.waiting or not (room := round.room(Reason.UNDERUTILIZED)):
             return
         ranked: list[tuple[bool, bool, float, str, Node]] = []
-        for node in [node for pool, left in room.total.items() if left > 0 for node in state.fleet.members(pool)]:
+        for node in room.members():
             yield 20
             if not is_empty(pods := state.occupancy.pods_on(node.name)):
                 promise = (state.fleet.price(node) or typical_price(node.allocatable)) / disruption_cost(pods)
                 ranked.append((node.name in self._tried, node.name not in state.surplus, -promise, node.name, node))
         workshop = None
         for *_, node in sorted(ranked):
-            if room.total[round.pool_name(node)] <= 0 or (yield from round.obstacle(node, Reason.UNDERUTILIZED)):
+            if not room.has_place_for(node) or (yield from round.obstacle(node, Reason.UNDERUTILIZED)):
                 continue
             workshop = workshop or (yield from round.workshop())
             round.last_batch = 1

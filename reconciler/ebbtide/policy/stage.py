@@ -4,8 +4,6 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from random import Random
 
-import numpy as np
-
 from ebbtide.model.outcome import Replacement
 from ebbtide.model.pod import Pod, Shape
 from ebbtide.policy.availability import surges
@@ -53,11 +51,14 @@ class Stage:
 
     def open_rows(self, avoiding: Iterable[str] = ()) -> Mask:
         """Where pods may be planned to land."""
-        self._open = np.pad(self._open, (0, more)) if (more := len(self.layout.pods) - len(self._open)) else self._open
-        return self._open & mask_without(self.layout, avoiding)
+        mask = mask_without(self.layout, avoiding)
+        mask[: len(self._open)] &= self._open
+        mask[len(self._open) :] = False
+        return mask
 
     def reopen(self, names: Iterable[str]) -> None:
-        self._open = self.open_rows() | (self.layout.table.present & ~mask_without(self.layout, names))
+        row_of = self.layout.table.row_of
+        self._open[[row_of[name] for name in names if name in row_of]] = True
 
     def is_there(self, name: str) -> bool:
         """Whether the node is on the stage, and not leaving."""

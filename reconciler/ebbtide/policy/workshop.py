@@ -50,6 +50,8 @@ class _Job:
     moves: Sequence[Move]
     avoiding: Collection[str]
     purse: Purse | None
+    pays: bool
+    """The replacements must cost less than the nodes."""
     owed: Sequence[Bin] = ()
 
 
@@ -71,10 +73,10 @@ class Workshop:
         yield from self.stage.assume(nodes, replacements, placements)
 
     def consolidate(
-        self, nodes: Sequence[Node], *, avoiding: Collection[str] = (), launch: bool = True
+        self, nodes: Sequence[Node], *, avoiding: Collection[str] = (), launch: bool = True, following: Sequence[Node] = ()
     ) -> Work[Solution]:
         """Like `relocate`, and it must pay."""
-        solution = yield from self.relocate(nodes, Reason.UNDERUTILIZED, avoiding=avoiding, launch=launch)
+        solution = yield from self.relocate(nodes, Reason.UNDERUTILIZED, avoiding=avoiding, launch=launch, following=following)
         if solution.works:
             totals, saved = (yield from self._balanced_totals()), saving(self._state, nodes, solution.replacements)
             solution.objection = balance_blocker(self._state, nodes, saved, totals)
@@ -110,15 +112,18 @@ class Workshop:
         state, starting = self._state, moves is None
         purse = purse_for(state, self._settings, self.market, nodes, reason, self._promised) if launch else None
         moves = self.stage.moves_from(node.name for node in nodes) if moves is None else moves
-        job = _Job(nodes, reason, moves, avoiding, purse if purse and purse.affordable().any() else None)
-        if starting and job.purse and reason is not Reason.UNDERUTILIZED:
+        purse = purse if purse and purse.affordable().any() else None
+        job = _Job(nodes, reason, moves, avoiding, purse, pays=reason is Reason.UNDERUTILIZED)
+        if starting and job.purse and not job.pays:
             job = replace(job, owed=(yield from self._owed(nodes, job.purse)))
         solution = yield from self._grow(job)
         if following and solution.works and solution.bins and not job.owed:
             both = [*nodes, *following]
             wide = yield from self._grow(replace(job, nodes=both, moves=self.stage.moves_from(n.name for n in both)))
-            roomy = (yield from self._play(job, wide.bins))[0] if wide.works else wide
-            solution = (yield from self._trim(job, roomy, shrink=False)) if roomy.works else solution
+            roomy = (yield from self._play(replace(job, pays=False), wide.bins))[0] if wide.works else wide
+            if roomy.works:
+                roomy = yield from self._trim(replace(job, pays=False), roomy, shrink=False)
+                solution = solution if self._too_dear(job, roomy.replacements) else roomy
         leaving, coming = [*nodes, *self._taken], [*solution.replacements, *self._promised]
         for quota in overdrawn_quotas(state, leaving, coming) if starting else ():
             solution.objection = Blocker("ProviderQuota", quota.detail)
@@ -145,11 +150,9 @@ class Workshop:
     def _play(self, job: _Job, bins: Sequence[Bin]) -> Work[tuple[Solution, list[Want]]]:
         """Rehearse with these machines, and once more if it was a close call."""
         replacements = tuple(self._replacement(row, f"trial-{index}") for index, (row, _) in enumerate(bins))
-        solution = Solution(replacements, bins=bins)
-        if job.reason is Reason.UNDERUTILIZED:
-            solution.objection = price_blocker(self._state, self._settings, job.nodes, replacements)
-            if solution.objection:
-                return solution, []
+        solution = Solution(replacements, objection=self._too_dear(job, replacements), bins=bins)
+        if solution.objection:
+            return solution, []
         names, shop = [node.name for node in job.nodes], self.market.table if job.purse else None
         for seed in range(2):
             outcome, solution.placements = yield from self.stage.try_out(
@@ -159,6 +162,9 @@ class Workshop:
                 break
         solution.stuck = [move.pod for move, _ in outcome.homeless]
         return solution, [Want(move.pod, suitable) for move, suitable in outcome.homeless if suitable is not None]
+
+    def _too_dear(self, job: _Job, replacements: Sequence[Replacement]) -> Blocker | None:
+        return price_blocker(self._state, self._settings, job.nodes, replacements) if job.pays else None
 
     def _trim(self, job: _Job, solution: Solution, *, shrink: bool = True) -> Work[Solution]:
         """Do without each machine, the cheapest first, or else with the cheapest that holds what landed on it."""
@@ -208,13 +214,12 @@ class Workshop:
         """Give the replacements names of their own and their alternatives, and see that those are varied enough."""
         if job.purse is None or not solution.replacements:
             return solution
-        consolidating = job.reason is Reason.UNDERUTILIZED
-        leeway = saving(self._state, job.nodes, solution.replacements) / len(solution.bins) if consolidating else np.inf
+        leeway = saving(self._state, job.nodes, solution.replacements) / len(solution.bins) if job.pays else np.inf
         finished: dict[str, Replacement] = {}
         for trial, packed in zip(solution.replacements, solution.bins, strict=True):
             machines = alternatives_to(self.market, job.purse, packed, leeway)
             pool = self.market.machines[packed.row].pool
-            replaced: Iterable[Node] = job.nodes if consolidating else ()
+            replaced: Iterable[Node] = job.nodes if job.pays else ()
             solution.objection = solution.objection or variety_blocker(self._settings, pool, trial, machines, replaced)
             others = {m.offering.key: m.offering for m in machines if m.offering.key != trial.offering.key}
             alternatives = tuple(others.values())[:_MOST_ALTERNATIVES]

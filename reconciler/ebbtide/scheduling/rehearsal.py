@@ -30,7 +30,7 @@ class Move(NamedTuple):
 def hardness(shape: Shape) -> tuple[bool, float]:
     """Pods that few nodes suit come first, then large ones."""
     rules = shape.rules
-    picky = rules.selector or rules.terms or shape.claims or shape.ports or shape.affinity
+    picky = rules.selector or rules.terms or shape.claims or shape.ports or shape.affinity or shape.spreads
     size = max(shape.requests.get("cpu", 0) / 1000, shape.requests.get("memory", 0) / 2**32)
     return bool(picky) or not shape.requests.keys() <= _PLAIN_RESOURCES, size * (1.5 if shape.sociable else 1)
 

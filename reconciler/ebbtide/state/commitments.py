@@ -75,6 +75,7 @@ class Commitments:
         for claim in list(self._occupancy.claims_on(token)):
             self._occupancy.retarget(claim, node if node in self._occupancy.nodes else None)
         self._occupancy.drop_planned(token)
+        self._topics.notify(Topic.PLANS)
 
     def give_back(self, command: str, node: str) -> None:
         """Its pods stay. It keeps its share of the budget until the command has ended."""

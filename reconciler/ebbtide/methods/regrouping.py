@@ -1,0 +1,116 @@
+"""Replaces M nodes by N machines, where N may be none."""
+
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import combinations, islice
+from random import Random
+
+from ebbtide.methods.method import Round
+from ebbtide.methods.room import MOST_NODES, Room
+from ebbtide.model.budget import Reason
+from ebbtide.model.node import Node
+from ebbtide.model.proposal import Proposal, Rank
+from ebbtide.policy.workshop import Solution, Workshop
+from ebbtide.scheduling.market import typical_price
+from ebbtide.scheduling.work import Work
+
+import os
+_FEW_ENOUGH_TO_TRY_ALL = 6
+_TRIES_AMONG_MANY, _TRIES_AMONG_FEW = 4, int(os.environ.get("T2", 24))
+_MANY = 4 * MOST_NODES
+
+
+class Regrouping:
+    """If `thrifty`, a batch must pay for each pod that it moves: a large cluster never runs out of small gains."""
+
+    def __init__(
+        self, round: Round, workshop: Workshop, room: Room, waste: Mapping[str, float], stuck: set[str], *, thrifty: bool
+    ) -> None:
+        self._round, self._workshop, self._room, self._waste, self._stuck = round, workshop, room, waste, stuck
+        self._least_gain = 0.0 if thrifty else -math.inf
+
+    def replace(self, nodes: Iterable[Node], avoiding: Collection[str]) -> Work[None]:
+        """Nodes that the blueprint gives up go in full batches, onto machines sized for the next batches too."""
+        line = self._in_line(nodes)
+        while (batch := self._room.batch(line)) and (following := self._room.following(batch, line)):
+            solution = yield from self._try(batch, avoiding, following)
+            if solution.works and self._gain(batch, solution) > self._least_gain:
+                yield from self._round.settle(self._workshop, self._offer(batch, solution), self._room)
+            elif not solution.hopeless:
+                break
+            line = self._in_line(line)
+        yield from self.explore(line, avoiding)
+
+    def explore(self, nodes: Iterable[Node], avoiding: Collection[str]) -> Work[None]:
+        """Propose the batch that gains most, then the best of the rest, until the budget is full or nothing gains."""
+        line = self._in_line(nodes)
+        while self._room.batch(line):
+            stuck = len(self._stuck)
+            if best := (yield from self._best_batch(line, avoiding)):
+                yield from self._round.settle(self._workshop, best, self._room)
+            elif len(self._stuck) == stuck:
+                return
+            line = self._in_line(line)
+            yield 3 * len(line)
+
+    def _in_line(self, nodes: Iterable[Node]) -> list[Node]:
+        free = (node for node in nodes if node.name not in self._stuck and self._workshop.stage.is_untouched(node.name))
+        return sorted(free, key=lambda node: (-self._waste.get(node.name, 0.0), node.name))
+
+    def _try(self, batch: Sequence[Node], avoiding: Collection[str], following: Sequence[Node] = ()) -> Work[Solution]:
+        self._round.last_batch = len(batch)
+        solution = yield from self._workshop.consolidate(batch, avoiding=avoiding, following=following)
+        if solution.hopeless:  # one stuck node must not spoil the next batch too
+            self._stuck.update(pod.node for pod in solution.stuck if pod.node)
+        return solution
+
+    def _offer(self, batch: Sequence[Node], solution: Solution) -> Proposal:
+        return self._round.offer(Reason.UNDERUTILIZED, Rank.MULTI_NODE, batch, solution)
+
+    def _best_batch(self, line: list[Node], avoiding: Collection[str]) -> Work[Proposal | None]:
+        """The best so far is in the queue at every moment, where a deadline leaves it."""
+        best, most = None, self._least_gain
+        if len(line) <= _FEW_ENOUGH_TO_TRY_ALL:  # these are the last, so any of them may as well stay
+            avoiding = set(avoiding).difference(node.name for node in line)
+        seen: set[frozenset[str]] = set()
+        for proposed in self._batches(line):
+            batch = [node for node in proposed if node.name not in self._stuck]
+            names = frozenset(node.name for node in batch)
+            if not batch or names in seen:
+                continue
+            tries = _TRIES_AMONG_MANY if best and len(line) > _MANY else _TRIES_AMONG_FEW
+            if len(line) > _FEW_ENOUGH_TO_TRY_ALL and len(seen) >= tries:
+                break
+            seen.add(names)
+            solution = yield from self._try(batch, avoiding)
+            if solution.works and (gain := self._gain(batch, solution)) > most + 1e-9:
+                if best:
+                    self._round.retract(best)
+                best, most = self._offer(batch, solution), gain
+        return best
+
+    def _gain(self, batch: Sequence[Node], solution: Solution) -> float:
+        fleet, move_cost = self._round.state.fleet, self._round.settings.move_cost
+        saved = sum(fleet.price(node) or typical_price(node.allocatable) for node in batch)
+        spent = sum(replacement.offering.price or 0.0 for replacement in solution.replacements)
+        return saved - spent - move_cost * (len(solution.placements) + len(solution.replacements))
+
+    def _batches(self, line: list[Node]) -> Iterator[list[Node]]:
+        """The likeliest first: the most wasteful nodes overall and of each zone, then mixtures of them."""
+        take = self._room.batch
+        if len(line) <= _FEW_ENOUGH_TO_TRY_ALL:
+            for size in range(1, len(line) + 1):
+                yield from map(take, combinations(line, size))
+            return
+        zones = [[node for node in line if node.zone == zone] for zone in dict.fromkeys(node.zone for node in line)]
+        most = len(take(line))
+        for size in dict.fromkeys((most, max(1, most - 1), max(1, most // 2))):
+            yield from (take(group, size) for group in (line, *zones[:4]))
+        yield from islice(self._mixtures([line, *zones], most), 10 * _TRIES_AMONG_FEW)
+
+    def _mixtures(self, groups: list[list[Node]], most: int) -> Iterator[list[Node]]:
+        chance = Random(0)
+        while True:
+            places = list(enumerate(chance.choice(groups)[: 3 * most], start=1))
+            places.sort(key=lambda place: place[0] * chance.random())
+            yield self._room.batch((node for _, node in places), chance.randint(1, most))
