@@ -15,6 +15,7 @@ test: $(INSTALLED)-dev
 agreement: export AGREEMENT_PAIRS ?= 20000
 agreement: $(INSTALLED)-dev
 	$(BIN)/pytest --capture=no tests/agreement
+	AGREEMENT_CASES=1 $(BIN)/pytest tests/scheduling
 
 lint: $(INSTALLED)-dev
 	$(BIN)/ruff check .

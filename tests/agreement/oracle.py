@@ -9,7 +9,7 @@ import json
 import re
 import threading
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 
@@ -100,10 +100,11 @@ class _RefuseAll(BaseHTTPRequestHandler):
     def do_POST(self):
         names = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["NodeNames"]
         body = json.dumps({"NodeNames": [], "FailedNodes": {name: f"fits<{name}>" for name in names}}).encode()
-        self.send_response(200)
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
+        with suppress(ConnectionError):  # the scheduler is ended in the middle of its retries
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
 
     def log_message(self, *_):
         """A line for each question would bury a failure's report."""

@@ -156,7 +156,8 @@ class Storage:
         chance = self._chance
         spec = {
             "storageClassName": storage_class,
-            "capacity": {"storage": f"{chance.randint(1, 4)}Gi"},
+            # No two are of one size, since the scheduler's choice between equals follows the order of a Go map.
+            "capacity": {"storage": str(chance.randint(1, 4) * 2**30 + len(self.objects))},
             "accessModes": chance.choice((["ReadWriteOnce"], ["ReadWriteOnce", "ReadWriteMany"])),
             "volumeMode": chance.choices(("Filesystem", "Block"), (7, 1))[0],
             **self._csi(_UNLIMITED),

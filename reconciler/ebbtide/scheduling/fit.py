@@ -1,6 +1,6 @@
 """Does this pod fit that node, and which nodes does it fit: kube-scheduler's filters."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from ebbtide.model.pod import HostPort, InlineDisk, Pod
 from ebbtide.model.units import format_quantity
 from ebbtide.scheduling.node_filters import ignores_our_taint, named_rows, node_mask, node_rejection
 from ebbtide.scheduling.rules import LabelRule, RowRule, Rule
-from ebbtide.scheduling.topology import affinity_rules, spread_rules
+from ebbtide.scheduling.topology import attraction_rules, attracts, repelling_keys, repulsion_rules, spread_rules
 from ebbtide.scheduling.volumes import volume_rules
 from ebbtide.state.layout import Layout
 from ebbtide.state.node_table import Mask, NodeTable, Rows
@@ -18,14 +18,16 @@ from ebbtide.state.node_table import Mask, NodeTable, Rows
 class Fit:
     """One pod's filters against a layout that does not hold the pod. It is void once the layout changes."""
 
-    __slots__ = ("_rules", "layout", "shape")
+    __slots__ = ("_attraction", "_rules", "layout", "shape")
 
     def __init__(self, layout: Layout, pod: Pod) -> None:
         self.layout, self.shape = layout, pod.shape
         self._rules: list[Rule] = volume_rules(layout, pod) if self.shape.claims or self.shape.disks else []
         if self.shape.spreads:
             self._rules += spread_rules(layout, self.shape)
-        self._rules += affinity_rules(layout, self.shape)
+        self._attraction = list(attraction_rules(layout, self.shape)) if self.shape.affinity else []
+        self._rules += self._attraction
+        self._rules += repulsion_rules(layout, self.shape)
 
     def rejection(self, row: int) -> Rejection | None:
         """The first filter, in the scheduler's order, that refuses this node. PreFilter plays no part."""
@@ -67,10 +69,26 @@ class Fit:
                 mask &= rule.mask(table)
         return mask
 
+    def machines(self, table: NodeTable, daemons: Iterable[Pod]) -> Mask:
+        """The rows of a table of machines for sale that suit the pod beside their daemons, whatever their size."""
+        layout, shape = self.layout, self.shape
+        mask, partnered = node_mask(table, shape.rules).copy(), np.zeros_like(table.present)
+        for daemon in daemons:
+            runs = node_mask(table, daemon.shape.rules)
+            if any(_clash(port, other) for port in shape.ports for other in daemon.shape.ports):
+                mask &= ~runs
+            for key in repelling_keys(layout, shape, daemon.shape):
+                mask &= ~runs | (table.label(key).codes == 0)
+            if shape.affinity and attracts(layout, shape, daemon.shape):
+                partnered |= runs
+        for rule in self._rules:
+            passing = rule.when_empty(table) if isinstance(rule, RowRule) else rule.mask(table)
+            mask &= passing | partnered if rule in self._attraction else passing
+        return mask
+
     def _port_rejection(self, row: int) -> Rejection | None:
         for port in self.shape.ports:
-            taken = (other for pod in self.layout.pods[row] for other in pod.shape.ports)
-            if any(other[:2] == port[:2] and _same_address(port, other.ip) for other in taken):
+            if any(_clash(port, other) for pod in self.layout.pods[row] for other in pod.shape.ports):
                 return Rejection("NodePorts", f"host port {port.port}/{port.protocol} is taken")
         return None
 
@@ -104,6 +122,10 @@ class Fit:
             yield from (row for row, ip in users[port.protocol, port.port] if _same_address(port, ip))
         for disk in self.shape.disks:
             yield from (row for row, shareable in users[disk.source, disk.identity] if not _can_share(disk, shareable))
+
+
+def _clash(port: HostPort, other: HostPort) -> bool:
+    return (port.protocol, port.port) == (other.protocol, other.port) and _same_address(port, other.ip)
 
 
 def _same_address(port: HostPort, ip: object) -> bool:

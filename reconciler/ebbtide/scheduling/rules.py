@@ -42,6 +42,8 @@ class RowRule(NamedTuple):
     objection: Callable[[int], str]
     """Why the row is refused, or nothing."""
     suspects: Callable[[], Mask]
+    when_empty: Callable[[NodeTable], Mask]
+    """The rows of another table that would pass, if they held no pods."""
 
 
 Rule = LabelRule | RowRule

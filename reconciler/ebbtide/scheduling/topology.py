@@ -42,9 +42,17 @@ def _domains(layout: Layout, shapes: Iterable[Shape], key: str) -> tuple[str, ..
     return tuple(value for value in found if value is not None)
 
 
-def affinity_rules(layout: Layout, shape: Shape) -> Iterator[LabelRule]:
-    if shape.affinity:
-        yield from _attraction(layout, shape)
+def attracts(layout: Layout, shape: Shape, other: Shape) -> bool:
+    return all(term_selects(layout, term, other) for term in shape.affinity)
+
+
+def repelling_keys(layout: Layout, one: Shape, other: Shape) -> Iterator[str]:
+    """The topology keys by which either keeps the other away."""
+    for first, second in ((one, other), (other, one)):
+        yield from (term.topology_key for term in first.anti_affinity if term_selects(layout, term, second))
+
+
+def repulsion_rules(layout: Layout, shape: Shape) -> Iterator[LabelRule]:
     for term in shape.anti_affinity:
         if taken := _domains(layout, selected_by(layout, term), term.topology_key):
             yield _avoiding(term.topology_key, taken, "a pod that its anti-affinity matches")
@@ -62,10 +70,8 @@ def _avoiding(key: str, taken: tuple[str, ...], what: str) -> LabelRule:
     )
 
 
-def _attraction(layout: Layout, shape: Shape) -> Iterator[LabelRule]:
-    def wanted(other: Shape) -> bool:
-        return all(term_selects(layout, term, other) for term in shape.affinity)
-
+def attraction_rules(layout: Layout, shape: Shape) -> Iterator[LabelRule]:
+    wanted = partial(attracts, layout, shape)
     partners = list(filter(wanted, selected_by(layout, shape.affinity[0])))
     domains = {term.topology_key: _domains(layout, partners, term.topology_key) for term in shape.affinity}
     first_of_its_kind = not any(domains.values()) and wanted(shape)

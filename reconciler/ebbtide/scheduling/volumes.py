@@ -11,7 +11,7 @@ from ebbtide.model.selectors import ANY_NODE, NodeTerm, Requirement, matches
 from ebbtide.model.storage import MIGRATED, ClaimSpec, Volume, VolumeClaim
 from ebbtide.scheduling.rules import LabelRule, RowRule, Rule, nowhere
 from ebbtide.state.layout import Facts, Layout
-from ebbtide.state.node_table import Mask
+from ebbtide.state.node_table import Amounts, Mask, NodeTable
 
 _ZONE_LABELS = {
     keys.ZONE: keys.ZONE,
@@ -67,7 +67,12 @@ def _unbound_rules(layout: Layout, claims: dict[str, VolumeClaim], *, moving: bo
         terms = (*provisioning, *(term for volume in free for term in _reach(volume)))
         yield LabelRule("VolumeBinding", terms, partial(_unprovided, name))
     if sum(bool(free) for _, free, _ in choices) > 1:
-        yield RowRule("VolumeBinding", partial(_contested, layout, choices), lambda: layout.table.present)
+        yield RowRule(
+            "VolumeBinding",
+            partial(_contested, layout, choices),
+            lambda: layout.table.present,
+            lambda table: table.present,
+        )
 
 
 def _successors_claim(facts: Facts, current: VolumeClaim | None, template: ClaimSpec) -> VolumeClaim:
@@ -119,13 +124,13 @@ def _free_volumes(facts: Facts, name: str, claim: VolumeClaim) -> list[Volume]:
         and volume.spec.block == wanted.block
     ]
     if reserved := [volume for volume in suitable if volume.claimed_by]:
-        return reserved[:1]
+        return [min(reserved, key=lambda volume: volume.name)]
     usable = (
         volume
         for volume in suitable
         if volume.available and set(wanted.modes) <= set(volume.spec.modes) and matches(wanted.selector, volume.labels)
     )
-    return sorted(usable, key=lambda volume: volume.spec.size)
+    return sorted(usable, key=lambda volume: (volume.spec.size, volume.name))
 
 
 def _provisioning_terms(facts: Facts, claim: VolumeClaim) -> list[NodeTerm]:
@@ -191,10 +196,17 @@ def _attachment_rules(layout: Layout, shape: Shape, claims: dict[str, VolumeClai
         return ""
 
     def suspects(driver: str) -> Mask:
-        column = layout.table.column(("attach", driver), lambda node: node.attach_limits.get(driver))
-        limits = column.spread(lambda limit: math.inf if limit is None else float(limit))
-        crowded: Mask = layout.volumes + len(wanted) > limits
-        return crowded
+        return layout.volumes + len(wanted) > _limits(layout.table, driver)
+
+    def when_empty(driver: str, table: NodeTable) -> Mask:
+        return _limits(table, driver) >= sum(name == driver for name, _ in wanted)
 
     for driver in sorted({driver for driver, _ in wanted if driver}):
-        yield RowRule("NodeVolumeLimits", partial(objection, driver), partial(suspects, driver))
+        yield RowRule(
+            "NodeVolumeLimits", partial(objection, driver), partial(suspects, driver), partial(when_empty, driver)
+        )
+
+
+def _limits(table: NodeTable, driver: str) -> Amounts:
+    column = table.column(("attach", driver), lambda node: node.attach_limits.get(driver))
+    return column.spread(lambda limit: math.inf if limit is None else float(limit))
