@@ -60,6 +60,7 @@ class Chaos:
             self._delete_pod: 1,
             self._mark_node: 2,
             self._abort: 2,
+            self._untaint: 1,
             self._pause: 2,
             self._cut_api: 2,
             self._cut_watch: 3,
@@ -71,6 +72,8 @@ class Chaos:
         }
         action = self._chance.choices(list(weights), list(weights.values()))[0]
         began = self._world.timeline.now
+        if action in (self._abort, self._untaint, self._delete_pod, self._break_node):
+            self._checker.upset_at = began
         with suppress(NotFound, Conflict, InputError):  # like any user, it may be too late
             self.log.append((round(began, 3), action.__name__.lstrip("_"), await action()))
 
@@ -137,16 +140,25 @@ class Chaos:
         cordoned, tainted = self._checker.wishes[name] = self._pick([(not cordoned, tainted), (cordoned, not tainted)])
         taints = [taint for taint in node["spec"].get("taints") or () if taint["key"] != USER_TAINT]
         taints += [{"key": USER_TAINT, "effect": "NoSchedule"}] if tainted else []
-        version = {"resourceVersion": node["metadata"]["resourceVersion"]}
-        await self._cluster.patch(
-            kinds.NODE, name, {"metadata": version, "spec": {"unschedulable": cordoned, "taints": taints}}
-        )
+        await self._set_spec(node, unschedulable=cordoned, taints=taints)
         return name, cordoned, tainted
 
     async def _abort(self):
-        self._checker.aborted_at = self._world.timeline.now
         # Dated back, so that the hour of rest is over within the run.
         return await operations.abort(self._cluster, self._node(), self._world.clock.now() - 3500)
+
+    async def _untaint(self):
+        """By hand, which is too late once the machine has been told to go."""
+        node = self._world.nodes[name := self._node()]
+        if '"terminating"' in annotations(node).get(keys.COMMAND, '"terminating"'):
+            raise NotFound("it is not draining")
+        taints = [taint for taint in node["spec"].get("taints") or () if taint["key"] != keys.DISRUPTED]
+        await self._set_spec(node, taints=taints)
+        return name
+
+    async def _set_spec(self, node, **spec):
+        version = {"resourceVersion": node["metadata"]["resourceVersion"]}
+        await self._cluster.patch(kinds.NODE, node["metadata"]["name"], {"metadata": version, "spec": spec})
 
     async def _pause(self):
         paused = self._chance.random() < 0.6

@@ -73,7 +73,8 @@ class Checker:
         """Nodes that the cloud has said it will take."""
         self.wishes = {}
         """By node, the `users_marks` that its user last asked for."""
-        self.aborted_at = -math.inf
+        self.upset_at = -math.inf
+        """When a user last did something that can take a successor away."""
         self._world, self._scenario = world, scenario
         self._sent = {}
         self._since = {}
@@ -140,7 +141,6 @@ class Checker:
             if sent is not None and self._now - sent <= self._world.client.timeout:
                 self._check_removal(old, new, app, known_before=sent - _UNKNOWABLE)
         self._track(("protected", uid), new and PROTECTED in annotations(new))
-        self._track(("unready", uid), new and not is_ready(new))
         if is_ready(new) and not is_ready(old):
             self._since["ready", uid] = self._now
         if not pod["spec"].get("nodeName") or (old and not old["spec"].get("nodeName")):
@@ -197,9 +197,8 @@ class Checker:
             down = self._displaced[app.name] = max(0, min(self._displaced[app.name] + 1, sizes[-1] - serving))
             if down > max(1, max(sizes) // 4):
                 self.report("rail", f"with {name}, {down} of {sizes[-1]} pods are displaced")
-        if app.surge and sizes == [1] and was_known_ready and not serving and self.aborted_at < known_before:
-            if not any(known_before <= at for (fact, *_), at in self._since.items() if fact == "unready"):
-                self.report("single-replica", f"{name} was removed before a successor was Ready")
+        if app.surge and sizes == [1] and was_known_ready and not serving and self.upset_at < known_before:
+            self.report("single-replica", f"{name} was removed before a successor was Ready")
 
     def _check_launch(self, token):
         if token in self._spent_tokens:

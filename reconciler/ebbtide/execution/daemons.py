@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 
 import anyio
 
@@ -11,7 +12,7 @@ from ebbtide.execution.tools import Tools
 from ebbtide.model.outcome import Command
 from ebbtide.model.pod import Pod
 from ebbtide.policy.drain_groups import grace_for
-from ebbtide.ports import ClusterError, ClusterUnavailable, Conflict, EvictionRefused, NotFound
+from ebbtide.ports import ClusterError, Conflict, EvictionRefused, NotFound
 
 log = logging.getLogger("ebbtide.execution")
 
@@ -52,7 +53,7 @@ async def evict_and_await(tools: Tools, command: Command, node: str, pods: Seque
     occupancy = tools.state.occupancy
     with anyio.move_on_after(_KEEP_ASKING) as scope:
         for pod in pods:
-            await tools.api.retrier(lambda pod=pod: _evict(tools, command, pod), EvictionRefused, ClusterUnavailable)  # type: ignore[misc]
+            await tools.api.retrier(partial(_evict, tools, command, pod), EvictionRefused)
     if scope.cancelled_caught:
         raise Abandon(f"daemon {pod.key} could not be evicted")
     longest = max((grace_for(tools.settings, pod) for pod in pods), default=0)

@@ -1,23 +1,19 @@
 """Runs each command in a task of its own, and picks up what an earlier process or a failure left behind."""
 
 import logging
-import math
 from typing import NoReturn
 
 import anyio
 from anyio.abc import TaskGroup
 
-from ebbtide.execution.handover import reattach
-from ebbtide.execution.launching import destroy
 from ebbtide.execution.marks import Mark, record_on
-from ebbtide.execution.node_edits import NodeEdit, edit_node
 from ebbtide.execution.replanning import replan
+from ebbtide.execution.sweeping import Sweeper
 from ebbtide.execution.tools import Tools
 from ebbtide.execution.transaction import Transaction
 from ebbtide.model import keys
 from ebbtide.model.kinds import NODE
 from ebbtide.model.node import Node
-from ebbtide.model.offering import Instance
 from ebbtide.model.outcome import Command
 from ebbtide.model.record import Phase, Record
 from ebbtide.policy.blockers import INSTANCES
@@ -36,7 +32,7 @@ class Executor:
         self._tools, self._state, self._tasks = tools, tools.state, tasks
         self._ended: dict[str, float] = {}
         """Commands whose records the watch may go on showing for a moment."""
-        self._nodeless_since: dict[str, float] = {}
+        self._sweeper = Sweeper(tools)
 
     def start(self, command: Command) -> None:
         now = self._state.now()
@@ -78,12 +74,12 @@ class Executor:
         await self._resume_abandoned()
 
     async def tidy_up(self) -> NoReturn:
-        state = self._state
+        state, sweeper = self._state, self._sweeper
         while True:
             seen = state.topics.versions[Topic.FLEET]
             await self._resume_abandoned()
-            await self._remove_leftovers()
-            wake_at = await self._collect_machines()
+            await sweeper.remove_leftovers()
+            wake_at = sweeper.collect_launches(self._tasks)
             self._tools.tally.succeeded("recovery")
             await anyio.sleep(_TIDY_EVERY)
             await state.topics.changed(Topic.FLEET, seen, 0 if self._ended else wake_at - state.now())
@@ -124,56 +120,3 @@ class Executor:
                     state.commitments.claim(command.id, pod, None)
         marks = [Mark(self._tools, node, own, written=True) for node, own in marked]
         return command, Transaction(self._tools, command, marks, resumed=True)
-
-    async def _remove_leftovers(self) -> None:
-        """Our taint without a record, and pods that were detached for a command that no longer exists."""
-        state = self._state
-
-        def untaint(edit: NodeEdit) -> None:
-            if keys.COMMAND not in edit.node.annotations:
-                edit.give_back()
-
-        for node in list(state.conditions.unsettled().values()):
-            busy = node.name in state.commitments.departures or node.provider_id in state.commitments.arriving()
-            instance = state.fleet.instances.get(node.provider_id)
-            ours = state.fleet.pool_names(node) and instance and not instance.terminating
-            if ours and not busy and node.taint(keys.DISRUPTED) and keys.COMMAND not in node.annotations:
-                await edit_node(self._tools.api, node.name, untaint)
-        for pod in list(state.handovers.values()):
-            home = state.nodes.get(pod.node or "")
-            if home and not home.taint(keys.DISRUPTED):
-                await reattach(self._tools.api, pod)
-
-    async def _collect_machines(self) -> float:
-        """Remove what we launched and never became a node, such as a launch whose reply was lost. Returns when next."""
-        state, now = self._state, self._state.now()
-        if any(source in state.stale for source in (INSTANCES, NODE.plural)):
-            return math.inf
-        if any(node.provider_id not in state.fleet.instances for node in state.fleet.newcomers()):
-            self._tools.inventory.ask_soon(INSTANCES)
-        self._nodeless_since = {
-            token: self._nodeless_since.get(token, now)
-            for token, instance in state.fleet.launches.items()
-            if not (
-                instance.terminating
-                or token in state.commitments.arrivals
-                or state.fleet.nodes_of(instance.provider_id)
-            )
-        }
-        patience = self._tools.settings.launch_timeout
-        for token, since in list(self._nodeless_since.items()):
-            if now >= since + patience and not any(kind == NODE for kind, _ in state.problems):
-                log.warning("removing the launch %s, which never became a node", token)
-                self._nodeless_since[token] = now
-                self._tasks.start_soon(self._collect, state.fleet.launches[token])
-        return min(self._nodeless_since.values(), default=math.inf) + patience
-
-    async def _collect(self, instance: Instance) -> None:
-        try:
-            with anyio.move_on_after(self._tools.settings.launch_timeout / 2):
-                await self._tools.cloud(lambda provider: provider.cancel(instance.token))
-                if instance.provider_id and not self._state.fleet.nodes_of(instance.provider_id):
-                    await destroy(self._tools, instance.provider_id)
-        except Exception:
-            log.exception("cannot remove the launch %s", instance.token)
-        self._tools.inventory.ask_soon(INSTANCES)

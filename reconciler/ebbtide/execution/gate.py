@@ -13,16 +13,17 @@ from anyio.abc import TaskGroup
 
 from ebbtide.events import PodEvicted
 from ebbtide.execution.calls import Api
-from ebbtide.execution.handover import detach, is_relieved
+from ebbtide.execution.handover import detach
 from ebbtide.execution.landing import Clearance, Landing
+from ebbtide.execution.pacing import Pacing
 from ebbtide.model import keys
 from ebbtide.model.kinds import POD
 from ebbtide.model.outcome import Command
 from ebbtide.model.pod import Pod
-from ebbtide.policy.availability import shortfall, surges
+from ebbtide.policy.availability import surge_obstacle, wants_surge
 from ebbtide.policy.blockers import pause_of, staleness
 from ebbtide.policy.drain_groups import drain_group, grace_for
-from ebbtide.policy.pod_blockers import binding_pdbs, protections
+from ebbtide.policy.pod_blockers import protections
 from ebbtide.policy.stage import closed_nodes
 from ebbtide.ports import Clock, Cluster, ClusterError, ClusterUnavailable, Conflict, NotFound
 from ebbtide.scheduling.rehearsal import hardness
@@ -39,6 +40,8 @@ _Call = Callable[[Cluster], Awaitable[None]]
 _MOST_IN_THE_AIR = 24
 _COALESCING = 0.02
 _LOOK_AGAIN = 0.3
+_LOOK_AGAIN_WHEN_QUIET = 1.0
+_QUIET_AFTER = 3.0
 _LONGEST_YIELD = 90.0
 _PROMPT_CONTROLLERS = {"ReplicaSet": 10.0, "ReplicationController": 10.0, "StatefulSet": 0.0}
 """How long a successor's binding is awaited before other pods go. A StatefulSet's comes only after the pod stops."""
@@ -53,11 +56,14 @@ class Ticket:
     node: str
     deadline: float | None
     """From this, less its grace period, a pod is deleted whatever protects it."""
-    doomed: bool
+    doomed: bool = False
+    """The cloud takes the machine at the deadline, so pods go even if they have no room."""
     turn: float = -math.inf
     """The highest priority group that may go."""
     halted: bool = False
+    """A successor has found no node."""
     homeless: set[str] = field(default_factory=set)
+    """The UIDs of pods that wait for room."""
     progress: float = 0.0
     refusal: str = ""
 
@@ -68,8 +74,8 @@ class _Request:
     ticket: Ticket
     since: float
     not_before: float = 0.0
-    sending: bool = False
-    done: bool = False
+    sent: bool = False
+    """A call is under way, or the eviction was accepted."""
     detached: bool = False
     failures: int = 0
 
@@ -80,8 +86,7 @@ class Gate:
         self._landing = Landing(state, chance)
         self._requests: dict[str, _Request] = {}
         self._order: list[_Request] = []
-        self._unseen: dict[str, Pod] = {}
-        """Pods that may have been evicted, while the watch has yet to show it."""
+        self._pacing = Pacing(state, settings)
         self.held_until = 0.0
         """Set while taints that steer pods are being written."""
 
@@ -100,115 +105,106 @@ class Gate:
             self._state.topics.notify()
 
     async def run(self) -> NoReturn:
-        topics = self._state.topics
+        topics, last_change = self._state.topics, 0.0
         async with anyio.create_task_group() as calls:
             while True:
                 await topics.until(lambda: self._requests, Topic.ANYTHING)
                 seen = topics.versions[Topic.ANYTHING]
                 await in_slices(self._pass(calls), self._clock.breathe)
                 self._tally.succeeded("evictions")
-                await topics.changed(Topic.ANYTHING, seen, _LOOK_AGAIN)
+                quiet = self._clock.now() > last_change + _QUIET_AFTER
+                if await topics.changed(Topic.ANYTHING, seen, _LOOK_AGAIN_WHEN_QUIET if quiet else _LOOK_AGAIN):
+                    last_change = self._clock.now()
                 await anyio.sleep(_COALESCING)
         raise AssertionError
 
     def _pass(self, calls: TaskGroup) -> Work[None]:
-        state, landing = self._state, self._landing
         if self._clock.now() < self.held_until:
             return
         self._order = self._order or sorted(self._requests.values(), key=lambda r: hardness(r.pod.shape), reverse=True)
-        self._unseen = {
-            uid: pod for uid, pod in self._unseen.items() if uid in self._requests and self._is_still_there(pod)
-        }
+        self._pacing.forget_seen()
         closed: set[str] | None = None
         for request in self._order:
             yield 1
-            now = self._clock.now()
-            if request.sending or request.done or now < request.not_before or request.pod.uid not in self._requests:
-                continue
-            pod = state.occupancy.current(request.pod)
-            if pod is None or not pod.active:
-                del self._requests[request.pod.uid]
-                self._order = []
+            if request.sent or self._clock.now() < request.not_before:
                 continue
             yield 40
             if closed is None:
-                closed = closed_nodes(state)
-                landing.mend(closed)
+                closed = closed_nodes(self._state)
+                self._landing.mend(closed)
                 yield 100
-            landing.forget_landed()
+            self._landing.forget_landed()
             clearance = self._consider(request, closed, calls)
             if clearance is Clearance.CROWDED:  # easier pods wait too, or they would never let it through
                 return
             if clearance is not Clearance.GO:
-                request.not_before = now + _LOOK_AGAIN * (1 if clearance is None else 3)
+                request.not_before = self._clock.now() + _LOOK_AGAIN * (1 if clearance is None else 3)
             yield 0 if clearance is None else 300
-
-    def _is_still_there(self, pod: Pod) -> bool:
-        now = self._state.occupancy.current(pod)
-        return now is not None and now.active
 
     def _consider(self, request: _Request, closed: set[str], calls: TaskGroup) -> Clearance | None:
         """Send the pod on its way if it may go. None means that something other than room holds it."""
-        state, ticket, now = self._state, request.ticket, self._clock.now()
-        pod, node = state.occupancy.current(request.pod), state.nodes.get(ticket.node)
-        if pod is None or not pod.active or node is None or not node.taint(keys.DISRUPTED):
-            return None
-        if pause_of(state, state.fleet.pool_of(node), ticket.command.reason):
-            return None
-        if not ticket.doomed and any(staleness(state, [pod], ticket.command.reason, cluster_only=True)):
+        ticket, now, pod = request.ticket, self._clock.now(), self._still_wanted(request)
+        if pod is None or not self._is_open(ticket, pod):
             return None
         grace = grace_for(self._settings, pod)
         overdue = ticket.deadline is not None and now >= ticket.deadline - grace
-        surging = not overdue and not ticket.doomed and surges(state, pod)
-        may_go = self._may_go(request, pod, surging) and not (overdue and request.failures)
+        detached = request.detached or bool(pod.wishes.handover)
+        surging = not (detached or overdue or ticket.doomed) and wants_surge(self._state, pod)
+        may_go = self._may_go(request, pod, detached=detached, surging=surging)
         if not (may_go or overdue):
             return None
-        if pod.owner and not request.detached and not pod.wishes.handover and not (overdue and ticket.doomed):
-            clearance = self._clear(request, pod, closed, surging=surging)
-            if clearance is not Clearance.GO:
-                return clearance
+        needs_room = pod.owner and not detached and not (overdue and ticket.doomed)
+        if needs_room and (clearance := self._clear(request, pod, closed, surging=surging)) is not Clearance.GO:
+            return clearance
         if ticket.deadline is not None:
             grace = min(grace, max(1, int(ticket.deadline - now)))
-        request.sending = True
-        if surging and not request.detached:
-            calls.start_soon(self._send, request, lambda cluster: detach(cluster, pod, now), True)
-            return Clearance.GO
-        self._unseen[pod.uid] = pod
-        call = _eviction(pod, grace) if may_go else _deletion(pod, max(1, grace))
-        calls.start_soon(self._send, request, call, False)
+        request.sent = True
+        if surging:
+            calls.start_soon(self._detach, request, pod)
+        else:
+            forced = overdue and (request.failures or not may_go)
+            self._pacing.sent(pod)
+            calls.start_soon(self._remove, request, _deletion(pod, max(1, grace)) if forced else _eviction(pod, grace))
         return Clearance.GO
 
-    def _may_go(self, request: _Request, pod: Pod, surging: bool) -> bool:
+    def _still_wanted(self, request: _Request) -> Pod | None:
+        """The pod as it is now, unless it has gone or its drain has ended."""
+        if self._requests.get(request.pod.uid) is not request:
+            return None
+        pod = self._state.occupancy.current(request.pod)
+        if pod is not None and pod.active:
+            return pod
+        del self._requests[request.pod.uid]
+        self._order = []
+        return None
+
+    def _is_open(self, ticket: Ticket, pod: Pod) -> bool:
+        """What not even a deadline overrides."""
+        state, node, reason = self._state, self._state.nodes.get(ticket.node), ticket.command.reason
+        if node is None or not node.taint(keys.DISRUPTED) or pause_of(state, state.fleet.pool_of(node), reason):
+            return False
+        return ticket.doomed or not any(staleness(state, [pod], reason, cluster_only=True))
+
+    def _may_go(self, request: _Request, pod: Pod, *, detached: bool, surging: bool) -> bool:
         state, ticket = self._state, request.ticket
         if drain_group(self._settings, pod)[0] > ticket.turn or any(protections(state, self._settings, pod)):
             return False
-        if request.detached or pod.wishes.handover:
-            return is_relieved(state, pod)
-        if ticket.halted or (
-            ticket.homeless
-            and pod.uid not in ticket.homeless
-            and not ticket.doomed
-            and not pod.shape.sociable
-            and self._hopeless(ticket)
-        ):
+        if detached:
+            return self._pacing.is_relieved(pod)
+        if ticket.halted or self._is_in_vain(ticket, pod):
             return False
-        if surging or pod.owner is None:
-            return True
-        if any(other.unschedulable for other in state.occupancy.pods_of(pod.owner)) and state.occupancy.is_displacing(
-            pod.owner
-        ):
-            return False
-        unseen = [other for other in self._unseen.values() if other.uid != pod.uid and self._is_still_there(other)]
-        if pdbs := binding_pdbs(state, pod):
-            taken = sum(pdbs[0] in binding_pdbs(state, other) for other in unseen if other.ready)
-            ticket.refusal = f"PodDisruptionBudget {pdbs[0].key} holds pod {pod.key}"
-            return pdbs[0].waives(pod) or pdbs[0].allowed > taken
-        short = shortfall(state, self._settings, pod.owner)
-        ticket.refusal = f"pod {pod.key} waits for the other pods of {pod.owner} to be Ready"
-        return short.down + sum(other.owner == pod.owner for other in unseen) < short.limit
+        if surging:
+            obstacle = surge_obstacle(state, pod)
+            objection = obstacle and f"pod {pod.key} cannot run twice: {obstacle}"
+        else:
+            objection = self._pacing.objection(pod, pod.owner) if pod.owner else ""
+        ticket.refusal = objection or ticket.refusal
+        return not objection
 
-    def _hopeless(self, ticket: Ticket) -> bool:
+    def _is_in_vain(self, ticket: Ticket, pod: Pod) -> bool:
         """A pod without room stops its node's drain, unless it may only be waiting for another to move first."""
+        if ticket.doomed or pod.uid in ticket.homeless or pod.shape.sociable:
+            return False
         return any(not self._requests[uid].pod.shape.sociable for uid in ticket.homeless if uid in self._requests)
 
     def _clear(self, request: _Request, pod: Pod, closed: set[str], *, surging: bool) -> Clearance:
@@ -233,28 +229,38 @@ class Gate:
             ticket.homeless.discard(pod.uid)
         return clearance
 
-    async def _send(self, request: _Request, call: _Call, detaching: bool) -> None:
+    async def _detach(self, request: _Request, pod: Pod) -> None:
+        request.detached = await self._send(request, lambda cluster: detach(cluster, pod, self._clock.now())) is None
+        request.sent = False
+
+    async def _remove(self, request: _Request, call: _Call) -> None:
         pod, ticket = request.pod, request.ticket
+        error = await self._send(request, call)
+        if error is None:
+            self._tally.evictions += 1
+            self._tally.publish(PodEvicted(ticket.command, ticket.node, pod.key, pod.uid, daemon=False))
+            log.debug("evicted %s", pod.key, extra={"command": ticket.command.id, "node": ticket.node})
+        elif isinstance(error, ClusterUnavailable | NotFound | Conflict):
+            self._pacing.unanswered(pod)
+        else:
+            self._pacing.refused(pod)
+
+    async def _send(self, request: _Request, call: _Call) -> ClusterError | None:
+        """After any failure the pod is considered again. A conflict may be over its budget, and not its UID."""
         try:
             await self._api.once(call)
-        except (NotFound, Conflict):
-            request.done = True
         except ClusterError as error:
-            request.failures += 1
+            request.sent, request.failures = False, request.failures + 1
             request.not_before = self._clock.now() + self._api.retrier.backoff(request.failures)
-            ticket.refusal = f"pod {pod.key} cannot be evicted: {error}"
+            request.ticket.refusal = f"pod {request.pod.key} cannot be evicted: {error}"
             if not isinstance(error, ClusterUnavailable):
-                self._unseen.pop(pod.uid, None)
-                self._landing.flights.pop(pod.uid, None)
+                self._landing.flights.pop(request.pod.uid, None)
+            return error
         else:
-            request.detached, request.done, request.failures = detaching, not detaching, 0
-            ticket.progress = self._clock.now()
-            if not detaching:
-                self._tally.evictions += 1
-                self._tally.publish(PodEvicted(ticket.command, ticket.node, pod.key, pod.uid, daemon=False))
-                log.debug("evicted %s", pod.key, extra={"command": ticket.command.id, "node": ticket.node})
-        request.sending = False
-        self._state.topics.notify()
+            request.failures, request.ticket.progress = 0, self._clock.now()
+            return None
+        finally:
+            self._state.topics.notify()
 
 
 def _eviction(pod: Pod, grace: int) -> _Call:

@@ -4,6 +4,7 @@ Without its template hash the pod is released by its ReplicaSet, which starts an
 Nothing is written to the Deployment, so there is nothing for an HPA or a GitOps tool to fight.
 """
 
+from collections.abc import Container
 from contextlib import suppress
 
 from ebbtide.execution.calls import Api
@@ -35,12 +36,14 @@ async def reattach(api: Api, pod: Pod) -> None:
             await api(lambda cluster: cluster.patch(POD, pod.name, patch, namespace=pod.shape.namespace))
 
 
-def is_relieved(state: ClusterState, pod: Pod) -> bool:
-    """Whether a detached pod's successor is Ready, or none is wanted any more."""
+def is_relieved(state: ClusterState, pod: Pod, besides: Container[str] = ()) -> bool:
+    """Whether a detached pod has a Ready successor, the UIDs `besides` apart, or none is wanted any more."""
     handover = read_handover(pod.wishes.handover)
     if handover is None:
         return False
     owner = handover.owner(pod.shape.namespace)
     controller = state.workloads.controllers.get(owner)
-    successors = (other for other in state.occupancy.pods_of(owner) if other.uid != pod.uid)
+    successors = (
+        other for other in state.occupancy.pods_of(owner) if other.uid != pod.uid and other.uid not in besides
+    )
     return controller is None or controller.replicas == 0 or any(other.active and other.ready for other in successors)

@@ -1,7 +1,5 @@
-"""Brings one replacement up, or takes it down again."""
+"""Brings one replacement up."""
 
-import logging
-from contextlib import suppress
 from dataclasses import replace
 
 import anyio
@@ -13,22 +11,18 @@ from ebbtide.execution.notes import write_notes
 from ebbtide.execution.tools import Tools
 from ebbtide.model import keys
 from ebbtide.model.control import SIZES, Control
-from ebbtide.model.kinds import NODE
-from ebbtide.model.node import DISRUPTED_TAINT, Node
-from ebbtide.model.offering import LaunchRequest
-from ebbtide.model.pod import Role
+from ebbtide.model.node import Node
+from ebbtide.model.offering import LaunchRequest, Offering
 from ebbtide.model.pool import NodePool
 from ebbtide.model.record import Launched, read_launched
 from ebbtide.model.units import format_duration, format_quantity
-from ebbtide.policy.blockers import DRIFT, INSTANCES, OFFERINGS, opt_outs
-from ebbtide.ports import Conflict, InsufficientCapacity, NotFound, ProviderError
+from ebbtide.policy.blockers import DRIFT, INSTANCES, OFFERINGS
+from ebbtide.ports import InsufficientCapacity, ProviderError
 from ebbtide.scheduling.market import daemons_for
 from ebbtide.state.catalog import pool_label
 from ebbtide.state.commitments import Arrival
 from ebbtide.state.conditions import Health
 from ebbtide.state.topics import Topic
-
-log = logging.getLogger("ebbtide.execution")
 
 POLL = 5.0
 SETTLING = 1.0
@@ -94,6 +88,8 @@ async def _launch_and_wait(tools: Tools, arrival: Arrival, pool: NodePool) -> No
     while not (instance := await tools.cloud(lambda provider: provider.launch(request))).provider_id:
         await anyio.sleep(POLL / 2)
     arrival.provider_id = instance.provider_id
+    if instance.terminating:
+        raise Abandon(f"the replacement {request.token} is already terminating", retry_soon=True)
     tools.inventory.ask_soon(INSTANCES, *((OFFERINGS,) if request.offering.available is not None else ()))
     await state.topics.until(lambda: node_of(tools, arrival), Topic.FLEET)
     node = node_of(tools, arrival)
@@ -132,24 +128,8 @@ async def inspect(tools: Tools, arrival: Arrival, name: str) -> None:
     await tools.inventory.refresh(INSTANCES, DRIFT)
     if (node := state.nodes.get(name)) is None:
         raise Abandon(f"the replacement {name} has vanished")
-    short = {
-        resource: node.allocatable.get(resource, 0)
-        for resource, amount in offering.allocatable.items()
-        if node.allocatable.get(resource, 0) < amount and node.instance_type == offering.instance_type
-    }
-    if short:
-
-        def remember(control: Control) -> dict[str, str]:
-            known = {**control.sizes.get(node.instance_type, {}), **short}
-            return {SIZES: orjson.dumps({**control.sizes, node.instance_type: known}).decode()}
-
-        await write_notes(tools.api, tools.settings.namespace, remember)
-    for resource, amount in short.items():
-        if amount < _SIZE_TOLERANCE * (promised := offering.allocatable[resource]) and (
-            resource in _SIZED or "/" in resource
-        ):
-            has, wanted = format_quantity(resource, amount), format_quantity(resource, promised)
-            raise Abandon(f"{name} has {has} of {resource}, and {wanted} was advertised", retry_soon=True)
+    if node.instance_type == offering.instance_type:
+        await _check_size(tools, node, offering)
     if drift := state.conditions.drifted().get(name):
         cause, pool = f"the replacement {name} arrived drifted: {drift.detail}", state.fleet.pool_of(node)
         launched = read_launched(node.annotations)
@@ -158,35 +138,19 @@ async def inspect(tools: Tools, arrival: Arrival, name: str) -> None:
         raise Abandon(cause)
 
 
-async def take_down(tools: Tools, arrival: Arrival) -> None:
-    """Remove a replacement unless a workload has found it."""
-    token = arrival.replacement.name
-    await tools.cloud(lambda provider: provider.cancel(token))
-    if not arrival.provider_id:
-        listed = await tools.cloud(lambda provider: provider.instances())
-        arrival.provider_id = next((instance.provider_id for instance in listed if instance.token == token), "")
-    if not arrival.provider_id:
-        return
-    node = node_of(tools, arrival)
-    if node and await edit_node(tools.api, node.name, lambda edit: edit.set_taint(DISRUPTED_TAINT)):
-        await anyio.sleep(SETTLING)
-        pods = await tools.read_pods(node.name)
-        if any(opt_outs(node)) or any(pod.role is Role.WORKLOAD for pod in pods):
-            await edit_node(tools.api, node.name, NodeEdit.give_back)
-            return
-    await destroy(tools, arrival.provider_id)
+async def _check_size(tools: Tools, node: Node, offering: Offering) -> None:
+    """Remember by how much it falls short, so that the next plan is made with its true size."""
+    sizes = {resource: node.allocatable.get(resource, 0) for resource in offering.allocatable}
+    short = {resource: amount for resource, amount in sizes.items() if amount < offering.allocatable[resource]}
 
+    def remember(control: Control) -> dict[str, str]:
+        known = {**control.sizes.get(node.instance_type, {}), **short}
+        return {SIZES: orjson.dumps({**control.sizes, node.instance_type: known}).decode()}
 
-async def destroy(tools: Tools, provider_id: str) -> None:
-    """Terminate the machine, and only once it is gone delete its Node."""
-    while not await tools.cloud(lambda provider: provider.terminate(provider_id)):
-        tools.inventory.ask_soon(INSTANCES)
-        await anyio.sleep(POLL)
-    tools.inventory.ask_soon(INSTANCES)
-    for node in list(tools.state.fleet.nodes_of(provider_id)):
-        await _delete(tools, node)
-
-
-async def _delete(tools: Tools, node: Node) -> None:
-    with suppress(NotFound, Conflict):
-        await tools.api(lambda cluster: cluster.delete(NODE, node.name, uid=node.uid or None))
+    if short:
+        await write_notes(tools.api, tools.settings.namespace, remember)
+    for resource, amount in short.items():
+        promised, matters = offering.allocatable[resource], resource in _SIZED or "/" in resource
+        if matters and amount < _SIZE_TOLERANCE * promised:
+            has, wanted = format_quantity(resource, amount), format_quantity(resource, promised)
+            raise Abandon(f"{node.name} has {has} of {resource}, and {wanted} was advertised", retry_soon=True)

@@ -1,5 +1,6 @@
 """A command's taint and record on its nodes."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -9,11 +10,13 @@ from ebbtide.execution.tools import Tools
 from ebbtide.model import keys
 from ebbtide.model.errors import InputError
 from ebbtide.model.node import DISRUPTED_TAINT, Node
-from ebbtide.model.outcome import Replacement
+from ebbtide.model.outcome import Command
 from ebbtide.model.record import Phase, Record, read_record
 from ebbtide.model.units import format_time
 from ebbtide.policy.blockers import opt_outs
 from ebbtide.state.conditions import drain_sign
+
+ABORTED = "it was aborted"
 
 
 def record_on(node: Node | None) -> Record | None:
@@ -28,17 +31,16 @@ class Mark:
 
     def __init__(self, tools: Tools, node: Node, record: Record, *, written: bool) -> None:
         self.name, self.provider_id, self.record = node.name, node.provider_id, record
+        self.emptied = record.phase is Phase.TERMINATING
         self._tools, self._uid, self._seen = tools, node.uid, written
 
-    def _is_ours(self, node: Node) -> bool:
+    def _written_on(self, node: Node) -> Record | None:
         record = record_on(node)
-        return record is not None and record.id == self.record.id
+        return record if record and record.id == self.record.id else None
 
     def _is_leaving(self, node: Node) -> bool:
-        record = record_on(node)
-        return bool(
-            self._is_ours(node) and record and record.phase is not Phase.ROLLING_BACK and node.taint(keys.DISRUPTED)
-        )
+        record = self._written_on(node)
+        return record is not None and record.phase is not Phase.ROLLING_BACK and bool(node.taint(keys.DISRUPTED))
 
     def node(self) -> Node | None:
         node = self._tools.state.nodes.get(self.name)
@@ -57,7 +59,7 @@ class Mark:
     async def apply(self) -> None:
         def change(edit: NodeEdit) -> None:
             node = edit.node
-            if self._is_ours(node):  # an earlier attempt got through
+            if self._written_on(node):  # an earlier attempt got through
                 return
             objections = [blocker.detail for blocker in opt_outs(node)] if self.record.method != "interruption" else []
             if node.cordoned or drain_sign(node) or keys.COMMAND in node.annotations:
@@ -72,45 +74,65 @@ class Mark:
         if not await edit_node(self._tools.api, self.name, change, self._uid):
             raise Abandon(f"{self.name} is gone", retry_soon=True)
 
-    async def advance(self, phase: Phase, replacements: tuple[Replacement, ...] | None = None) -> bool:
+    async def read_back(self) -> bool:
+        """Take up the record as the API server has it. Returns False if it is not there any more."""
+        written = None
+
+        def look(edit: NodeEdit) -> None:
+            nonlocal written
+            written = self._written_on(edit.node)
+
+        await edit_node(self._tools.api, self.name, look, self._uid)
+        self.record = written or self.record
+        self.emptied = self.record.phase is Phase.TERMINATING
+        return written is not None
+
+    async def advance(self, phase: Phase) -> bool:
         """Returns False if the node is gone."""
-        now, record = self._tools.state.now(), self.record
-        record = replace(
-            record,
-            phase=phase,
-            phase_since=record.phase_since if phase is record.phase and replacements is None else now,
-            replacements=record.replacements if replacements is None else replacements,
-            drain_since=record.drain_since or (now if phase is Phase.DRAINING else None),
-        )
-        return await self._write(record)
+        now = self._tools.state.now()
+
+        def advanced(record: Record) -> Record:
+            if record.phase in (phase, Phase.TERMINATING):
+                return record
+            return replace(record, phase=phase, phase_since=now, drain_since=record.drain_since or now)
+
+        return await self._update(advanced)
+
+    async def note_rescue(self, command: Command, rescues: int) -> None:
+        """The command has gained replacements, which are yet to be launched."""
+        now = self._tools.state.now()
+
+        def launching(record: Record) -> Record:
+            record = replace(record, replacements=command.replacements, saving=command.saving, rescues=rescues)
+            return record if self.emptied else replace(record, phase=Phase.LAUNCHING, phase_since=now)
+
+        await self._update(launching)
 
     async def note_progress(self) -> None:
-        await self._write(replace(self.record, progress=self._tools.state.now()))
+        now = self._tools.state.now()
+        await self._update(lambda record: replace(record, progress=now))
 
-    async def _write(self, record: Record) -> bool:
-        phase = record.phase
+    async def _update(self, revise: Callable[[Record], Record]) -> bool:
+        """Revises what is on the node, which a concurrent step of this command may have written."""
 
         def change(edit: NodeEdit) -> None:
-            if not self._is_leaving(edit.node):
-                raise Abandon("it was aborted")
-            # A concurrent step of this command may have written more replacements, or a later phase.
-            written = record_on(edit.node) or record
-            most = max(written.replacements, record.replacements, key=len)
-            final = Phase.TERMINATING if written.phase is Phase.TERMINATING else phase
-            edit.annotate(keys.COMMAND, replace(record, replacements=most, phase=final).encode())
-            if phase is not Phase.LAUNCHING:
+            written = self._written_on(edit.node)
+            if written is None or not self._is_leaving(edit.node):
+                raise Abandon(ABORTED)
+            self.record = revise(written)
+            edit.annotate(keys.COMMAND, self.record.encode())
+            if self.record.drain_since is not None:
                 edit.leave_load_balancers()
 
-        there = await edit_node(self._tools.api, self.name, change, self._uid)
-        if self.record.phase is not Phase.TERMINATING:
-            self.record = record
+        if not (there := await edit_node(self._tools.api, self.name, change, self._uid)):
+            self.record = revise(self.record)
         return there
 
     async def give_back(self, rest_until: float) -> None:
         """The record stays until the command's replacements have been seen to."""
 
         def change(edit: NodeEdit) -> None:
-            if (written := record_on(edit.node)) and self._is_ours(edit.node):
+            if written := self._written_on(edit.node):
                 edit.give_back()
                 edit.annotate(keys.COMMAND, replace(written, phase=Phase.ROLLING_BACK).encode())
             # Also on a node that looks unmarked: the new version keeps a write that is still under way from landing.
@@ -120,7 +142,7 @@ class Mark:
 
     async def erase(self) -> None:
         def change(edit: NodeEdit) -> None:
-            if self._is_ours(edit.node):
+            if self._written_on(edit.node):
                 edit.annotate(keys.COMMAND, None)
 
         await edit_node(self._tools.api, self.name, change, self._uid)

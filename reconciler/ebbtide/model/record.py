@@ -42,6 +42,8 @@ class Record:
     progress: float | None = None
     """A recent eviction, from which the drain's time limit runs."""
     saving: float = 0.0
+    rescues: int = 0
+    """How often replacements were added for pods whose room had gone."""
 
     def encode(self) -> str:
         return _encode(
@@ -56,6 +58,7 @@ class Record:
             drainSince=None if self.drain_since is None else format_time(self.drain_since),
             progress=None if self.progress is None else format_time(self.progress),
             saving=self.saving,
+            rescues=self.rescues,
         )
 
 
@@ -109,6 +112,7 @@ def read_record(annotations: Mapping[str, str]) -> Record | None:
             drain_since=optional_time(fields.get("drainSince")),
             progress=optional_time(fields.get("progress")),
             saving=float(fields.get("saving", 0)),
+            rescues=int(fields.get("rescues", 0)),
         )
 
 

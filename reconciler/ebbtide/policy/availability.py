@@ -18,10 +18,6 @@ class Shortfall(NamedTuple):
     """Pods that are gone and have no successor yet."""
     starting: list[Pod]
 
-    @property
-    def down(self) -> int:
-        return self.missing + len(self.starting)
-
 
 def shortfall(state: ClusterState, settings: Settings, owner: Owner) -> Shortfall:
     """Read from the cluster alone, so that it survives a restart. Any unready pod that may be a successor counts."""
@@ -30,8 +26,7 @@ def shortfall(state: ClusterState, settings: Settings, owner: Owner) -> Shortfal
     awaited = sum(claim.displaced for claim in state.occupancy.claims_of(owner)) - sum(not pod.node for pod in living)
     missing = max(awaited, controller.replicas - len(living) if controller else 0, 0)
     recent = min(min((pod.created for pod in living), default=0.0), state.now() - 2 * STARTUP_TIME)
-    leaving = state.commitments.departures
-    starting = [pod for pod in living if not pod.ready and pod.created > recent and pod.node not in leaving]
+    starting = [pod for pod in living if not pod.ready and pod.created > recent]
     return Shortfall(max(1, int((len(living) + missing) * settings.max_displaced + 1e-9)), missing, starting)
 
 

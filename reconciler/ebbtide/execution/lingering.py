@@ -1,0 +1,32 @@
+"""What an emptied node waits for before its machine goes."""
+
+from ebbtide.model import keys
+from ebbtide.settings import Settings
+from ebbtide.state.cluster import ClusterState
+
+_DELETION_DELAY = 120.0
+
+
+async def linger(state: ClusterState, settings: Settings, name: str, deadline: float) -> bool:
+    """Wait for volumes to detach and for annotations that delay deletion. Returns whether it had to."""
+    waited = False
+    for is_over, longest in (
+        (lambda: not _has_volumes(state, name), settings.volume_detach_timeout),
+        (lambda: not _is_delayed(state, name), _DELETION_DELAY),
+    ):
+        waited |= not is_over()
+        await state.topics.until(is_over, name, timeout=min(longest, deadline - state.now()))
+    return waited
+
+
+def _has_volumes(state: ClusterState, name: str) -> bool:
+    """Those of the pods that stay to the end, such as daemons, will not detach."""
+    node, claims = state.nodes.get(name), state.occupancy.actual.facts.claims.data
+    pods = (pod for pod in state.occupancy.pods_on(name) if not pod.terminal)
+    in_use = {claims[claim].volume for pod in pods for claim in pod.shape.claims if claim in claims}
+    return node is not None and not in_use.issuperset(node.attached)
+
+
+def _is_delayed(state: ClusterState, name: str) -> bool:
+    node = state.nodes.get(name)
+    return node is not None and any(key.startswith(keys.DELAY_DELETION) for key in node.annotations)

@@ -1,0 +1,131 @@
+"""Sees that a command's pods have room: launches its replacements, and more if room is lost on the way."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import anyio
+
+from ebbtide.events import NodeLaunched
+from ebbtide.execution.calls import Abandon
+from ebbtide.execution.drain import reclaimed_at
+from ebbtide.execution.launching import SETTLING, bring_up, inspect, node_of
+from ebbtide.execution.replanning import Replanned, replan
+from ebbtide.execution.tools import Tools
+from ebbtide.execution.undertaking import Undertaking, together
+from ebbtide.model.budget import Reason
+from ebbtide.model.node import Node
+from ebbtide.model.outcome import Replacement
+from ebbtide.model.record import Phase
+from ebbtide.policy.allowance import overdrawn_quotas
+from ebbtide.policy.drain_groups import grace_for
+from ebbtide.policy.stage import expect_replacement
+from ebbtide.policy.worth import price_of
+from ebbtide.scheduling.work import in_slices
+from ebbtide.state.topics import Topic
+
+log = logging.getLogger("ebbtide.execution")
+
+_MOST_RESCUES = 3
+_SECOND_OPINION_AFTER = 2.0
+
+
+class Supply:
+    def __init__(self, tools: Tools, undertaking: Undertaking) -> None:
+        self._tools, self._state, self._undertaking = tools, tools.state, undertaking
+
+    def doomed(self) -> list[Node]:
+        """The nodes that the cloud is about to take, whether or not their pods have room."""
+        return [node for node in self._undertaking.going().values() if reclaimed_at(self._state, node) is not None]
+
+    async def provide(self, since: float) -> None:
+        """Bring up the replacements, and recheck the command against them as they really are."""
+        undertaking = self._undertaking
+
+        async def launch() -> None:
+            await self._launch(undertaking.command.replacements, since)
+            if not (self.doomed() or undertaking.has_begun_to_drain()):
+                self._check_saving()
+                await self.find_room()
+            waiting.cancel()
+
+        async def run_out_of_time() -> None:
+            await self._state.topics.until(self.doomed, Topic.FLEET)
+            if len(undertaking.marks) > 1:
+                raise Abandon(f"the cloud is taking {self.doomed()[0].name}", retry_soon=True)
+            await anyio.sleep(self._time_to_spare(self.doomed()[0]))
+            raise Abandon("there is no time left to wait")
+
+        with anyio.CancelScope() as waiting:
+            try:
+                await together((launch, run_out_of_time))
+            except Abandon as error:
+                if len(undertaking.marks) > 1 or not self.doomed():
+                    raise
+                log.warning("draining without a replacement: %s", error, extra=undertaking.log_fields)
+
+    def _time_to_spare(self, node: Node) -> float:
+        """How long the pods of a doomed node can wait, and still have their grace periods."""
+        state, pods = self._state, self._state.occupancy.pods_on(node.name)
+        longest = max((grace_for(self._tools.settings, pod) for pod in pods if pod.needs_a_place), default=0)
+        return max((reclaimed_at(state, node) or 0.0) - state.now() - longest - 2 * SETTLING, SETTLING)
+
+    async def _launch(self, replacements: Sequence[Replacement], since: float) -> None:
+        tools, state = self._tools, self._state
+
+        async def one(replacement: Replacement) -> None:
+            arrival = state.commitments.arrivals[replacement.name]
+            node = await bring_up(tools, arrival, since + tools.settings.launch_timeout)
+            await inspect(tools, arrival, node.name)
+            state.commitments.arrive(replacement.name, node.name)
+            tools.tally.publish(NodeLaunched(self._undertaking.command, node.name))
+
+        await together(partial(one, replacement) for replacement in replacements)
+        for quota in overdrawn_quotas(state, self._undertaking.going().values(), ()):
+            raise Abandon(quota.detail)
+
+    def _check_saving(self) -> None:
+        """A node group may have picked another type than was hoped for."""
+        state, command = self._state, self._undertaking.command
+        if command.reason is Reason.UNDERUTILIZED:
+            came = (node_of(self._tools, state.commitments.arrivals[r.name]) for r in command.replacements)
+            if price_of(state, filter(None, came)) >= price_of(state, self._undertaking.going().values()):
+                raise Abandon("the machines that came cost more than they save")
+
+    async def find_room(self) -> None:
+        """Recheck the fit. Where pods have no room, launch some if that pays, or else give their nodes back."""
+        undertaking = self._undertaking
+        if not (await self._replan(may_launch=False)).stuck:
+            return
+        await anyio.sleep(_SECOND_OPINION_AFTER)  # pods in the air make the picture look worse than it is
+        rescues = max((mark.record.rescues for mark in undertaking.marks.values()), default=0)
+        stuck, launches = await self._replan(may_launch=rescues < _MOST_RESCUES)
+        if launches:
+            await self._rescue(launches, rescues + 1)
+            return
+        for pod in stuck:
+            if pod.node in undertaking.going():
+                undertaking.give_up([pod.node], Abandon(f"no node has room for pod {pod.key} any more"))
+
+    async def _replan(self, *, may_launch: bool) -> Replanned:
+        work = replan(self._tools, self._undertaking.command, list(self._undertaking.going()), may_launch=may_launch)
+        return await in_slices(work, self._tools.clock.breathe)
+
+    async def _rescue(self, planned: Sequence[Replacement], rescues: int) -> None:
+        undertaking, command = self._undertaking, self._undertaking.command
+        marks = [undertaking.marks[name] for name in undertaking.going()]
+        if not marks:
+            return
+        numbered = enumerate(planned, start=len(command.replacements) + 1)
+        launches = tuple(replace(r, name=f"ebb-{command.id}-{number}") for number, r in numbered)
+        cost = sum(replacement.offering.price or 0.0 for replacement in launches)
+        command = replace(command, replacements=command.replacements + launches, saving=command.saving - cost)
+        undertaking.command = command
+        log.info("launching %d more for pods whose room has gone", len(launches), extra=undertaking.log_fields)
+        for replacement in launches:
+            expect_replacement(self._state, command.id, replacement)
+        await together(partial(mark.note_rescue, command, rescues) for mark in marks)
+        await self._replan(may_launch=False)
+        await self._launch(launches, self._state.now())
+        await together(partial(undertaking.marks[name].advance, Phase.DRAINING) for name in undertaking.going())

@@ -1,0 +1,93 @@
+"""Clears up what no command answers for: stray taints, detached pods, and launches that came to nothing."""
+
+import logging
+import math
+
+import anyio
+from anyio.abc import TaskGroup
+
+from ebbtide.execution.handover import reattach
+from ebbtide.execution.node_edits import NodeEdit, edit_node
+from ebbtide.execution.removal import is_spoken_for, take_down
+from ebbtide.execution.tools import Tools
+from ebbtide.execution.undertaking import FAILURES
+from ebbtide.model import keys
+from ebbtide.model.kinds import NODE
+from ebbtide.model.node import Node
+from ebbtide.model.offering import Instance
+from ebbtide.policy.blockers import INSTANCES, is_empty
+from ebbtide.state.topics import Topic
+
+log = logging.getLogger("ebbtide.execution")
+
+
+def _untaint(edit: NodeEdit) -> None:
+    if keys.COMMAND not in edit.node.annotations:
+        edit.give_back()
+
+
+class Sweeper:
+    def __init__(self, tools: Tools) -> None:
+        self._tools, self._state = tools, tools.state
+        self._barren_since: dict[str, float] = {}
+        self._collecting: set[str] = set()
+
+    async def remove_leftovers(self) -> None:
+        state = self._state
+        for node in list(state.conditions.unsettled().values()):
+            if self._has_stray_taint(node):
+                await edit_node(self._tools.api, node.name, _untaint)
+        for pod in list(state.handovers.values()):
+            home = state.nodes.get(pod.node or "")
+            if home and not home.taint(keys.DISRUPTED):
+                await reattach(self._tools.api, pod)
+
+    def _has_stray_taint(self, node: Node) -> bool:
+        state = self._state
+        if not node.taint(keys.DISRUPTED) or keys.COMMAND in node.annotations or not state.fleet.pool_names(node):
+            return False
+        instance = state.fleet.instances.get(node.provider_id)
+        return instance is not None and self._is_unattended(instance) and node.name not in state.commitments.departures
+
+    def _is_unattended(self, instance: Instance) -> bool:
+        token = instance.token
+        return not (instance.terminating or token in self._state.commitments.arrivals or token in self._collecting)
+
+    def collect_launches(self, tasks: TaskGroup) -> float:
+        """Remove what we launched and never became a Ready node. Returns when to look again."""
+        state, now, patience = self._state, self._state.now(), self._tools.settings.launch_timeout
+        if INSTANCES in state.stale or NODE.plural in state.stale:
+            return math.inf
+        if any(node.provider_id not in state.fleet.instances for node in state.fleet.newcomers()):
+            self._tools.inventory.ask_soon(INSTANCES)
+        self._barren_since = {
+            token: self._barren_since.get(token, now)
+            for token, instance in state.fleet.launches.items()
+            if self._is_unattended(instance)
+            and all(map(self._never_came_up, state.fleet.nodes_of(instance.provider_id)))
+        }
+        if any(kind == NODE for kind, _ in state.problems):  # the unreadable one may be theirs
+            return math.inf
+        for token in [token for token, since in self._barren_since.items() if now >= since + patience]:
+            log.warning("removing the launch %s, which never became a Ready node", token)
+            del self._barren_since[token]
+            self._collecting.add(token)
+            tasks.start_soon(self._collect, state.fleet.launches[token])
+        return min(self._barren_since.values(), default=math.inf) + patience
+
+    def _never_came_up(self, node: Node) -> bool:
+        state = self._state
+        if node.ready or state.conditions.boot_ends(node) == -math.inf:
+            return False
+        return is_empty(state.occupancy.pods_on(node.name)) and not is_spoken_for(node)
+
+    async def _collect(self, instance: Instance) -> None:
+        try:
+            with anyio.move_on_after(self._tools.settings.launch_timeout):
+                await take_down(self._tools, instance.token, instance.provider_id)
+        except FAILURES as error:
+            log.error("cannot remove the launch %s: %s", instance.token, error)
+        finally:
+            self._collecting.remove(instance.token)
+            self._tools.inventory.ask_soon(INSTANCES)
+            self._state.topics.notify(Topic.FLEET)
