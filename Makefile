@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 # Most modules of the dependencies are never imported, so they are compiled on first use.
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile --editable
 
-.PHONY: demo test agreement lint format setup
+.PHONY: faults demo test agreement lint format setup
 
 demo: $(INSTALLED)
 	$(BIN)/ebbtide simulate -f examples/demo/cluster.yaml --catalog examples/demo/catalog.csv
@@ -16,6 +16,10 @@ agreement: export AGREEMENT_PAIRS ?= 20000
 agreement: $(INSTALLED)-dev
 	$(BIN)/pytest --capture=no tests/agreement
 	AGREEMENT_CASES=1 $(BIN)/pytest tests/scheduling
+
+SEEDS ?= 0 4999
+faults: $(INSTALLED)-dev
+	$(BIN)/python -m tests.faults.simulation $(SEEDS)
 
 lint: $(INSTALLED)-dev
 	$(BIN)/ruff check .

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import suppress
+from random import Random
 
 from ebbtide import InputError, operations
 from ebbtide.model import keys, kinds
@@ -38,18 +39,20 @@ class Chaos:
         self._fault_rate = chance.choice([0, 0.05, 0.2])
         self._watch_delay = chance.choice([0, 0.3, LONGEST_WATCH_DELAY])
         self._broken = set()
+        # A stream of its own, so that a change in the number of calls does not change what users do.
+        self._noise = Random(chance.random())
         world.provider.faults.choose = lambda call: self._fault(call, _PROVIDER_FAULTS)
         self._connect()
 
     def _connect(self):
         client = self._world.client
         client.faults.choose = lambda call: self._fault(call, _CLUSTER_FAULTS)
-        client.watch_delay = lambda kind: self._watch_delay and self._chance.uniform(0, self._watch_delay)
+        client.watch_delay = lambda kind: self._watch_delay and self._noise.uniform(0, self._watch_delay)
         client.repeat_events = self._chance.random() < 0.2
 
     def _fault(self, call, faults):
         self._checker.saw(call)
-        return self._chance.choice(faults) if self._chance.random() < self._fault_rate else None
+        return self._noise.choice(faults) if self._noise.random() < self._fault_rate else None
 
     async def strike(self):
         weights = {
@@ -105,7 +108,7 @@ class Chaos:
     def _pick(self, choices):
         if not choices:
             raise NotFound("there is none")
-        return self._chance.choice(choices)
+        return choices[int(self._chance.random() * len(choices))]
 
     async def _kill(self):
         self._world.kill()

@@ -90,7 +90,9 @@ async def _settle(world, checker):
     try:
         await world.until(is_over, within=_SETTLES_WITHIN, every=30)
     except TimeoutError:
-        for rule, detail in list(checker.unfinished()) or [("settles", "commands keep coming")]:
+        if not world.is_settled(_QUIET):
+            checker.report("settles", "commands keep coming")
+        for rule, detail in checker.unfinished():
             checker.report(rule, detail)
     for instance in await world.provider.instances():
         if not instance.provider_id and not checker.violations:

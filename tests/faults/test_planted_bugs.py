@@ -1,0 +1,161 @@
+"""A checker that finds nothing proves nothing, so each of its rules is shown a bug. These reach into the core."""
+
+import math
+from dataclasses import replace
+
+import pytest
+
+from ebbtide.execution import drain, executor, gate, launching, marks, node_edits, pacing, successors, sweeping
+from ebbtide.model.budget import Budget
+from ebbtide.state.fleet import Fleet
+from ebbtide.state.setbacks import Setbacks
+from tests.faults.simulation import simulate
+
+_SEEDS_TO_TRY = 100
+
+
+def nothing(*args, **kwargs):
+    return ()
+
+
+async def do_nothing(*args, **kwargs):
+    pass
+
+
+def delete_in_place_of_evicting(patch):
+    patch(pacing.Pacing, "objection", nothing)
+    patch(gate, "_eviction", gate._deletion)
+
+
+def ignore_budgets(patch):
+    patch(Budget, "size", lambda budget, total: math.inf)
+
+
+def evict_all_at_once(patch):
+    patch(pacing.Pacing, "objection", nothing)
+
+
+def ignore_annotations(patch):
+    patch(gate, "protections", nothing)
+    patch(drain, "protections", nothing)
+    patch("ebbtide.policy.blockers.protections", nothing)
+
+
+def terminate_without_waiting_for_pods(patch):
+    patch(drain.Drain, "_remaining", lambda self, pods: [pod for pod in pods if pod.needs_a_place and pod.active])
+
+
+def evict_with_zero_grace(patch):
+    patch(gate, "grace_for", lambda settings, pod: 0)
+
+
+def evict_the_single_replica_first(patch):
+    patch(gate, "wants_surge", nothing)
+
+
+def evict_during_a_pause(patch):
+    patch(gate, "pause_of", nothing)
+
+
+def evict_from_a_node_that_was_given_back(patch):
+    patch(gate.Gate, "_is_open", lambda self, ticket, pod: True)
+    patch(marks.Mark, "was_taken_back", nothing)
+
+
+def forget_the_successors(patch):
+    patch(successors.Successors, "awaited", nothing)
+    patch(gate.Gate, "_clear", lambda *args, **kwargs: gate.Clearance.GO)
+    patch("ebbtide.execution.supply.Supply.provide", do_nothing)
+    patch("ebbtide.execution.supply.Supply.find_room", do_nothing)
+
+
+def invent_a_token_for_each_attempt(patch):
+    request = launching._request
+
+    def afresh(tools, arrival, pool):
+        return replace(request(tools, arrival, pool), token=f"{arrival.replacement.name}-{tools.state.now():.0f}")
+
+    patch(launching, "_request", afresh)
+
+
+def keep_machines_that_never_came_up(patch):
+    patch("ebbtide.execution.transaction.take_down", do_nothing)
+    patch(sweeping, "take_down", do_nothing)
+
+
+def resume_nothing(patch):
+    patch(executor.Executor, "_resume_abandoned", do_nothing)
+
+
+def write_taints_from_a_stale_copy(patch):
+    def only_ours(edit, taint):
+        edit._taints = [taint.manifest()]
+
+    patch(node_edits.NodeEdit, "set_taint", only_ours)
+
+
+def uncordon_with_every_write(patch):
+    honest = node_edits.NodeEdit.patch
+
+    def uncordoning(edit):
+        change = honest(edit)
+        return change and {**change, "spec": {**change.get("spec", {}), "unschedulable": None}}
+
+    patch(node_edits.NodeEdit, "patch", uncordoning)
+
+
+def adopt_every_node(patch):
+    patch(Fleet, "_matching_pools", lambda fleet, node: tuple(fleet.pools))
+
+
+def crash_in_the_gate(patch):
+    patch(pacing.Pacing, "forget_seen", lambda self: 1 / 0)
+
+
+def roll_back_and_retry_for_ever(patch):
+    async def fail(self):
+        raise drain.Abandon("planted")
+
+    note = Setbacks.note
+    patch(drain.Drain, "run", fail)
+    patch(
+        Setbacks, "note", lambda setbacks, subject, cause, rest, **_: note(setbacks, subject, cause, 150, longest=150)
+    )
+
+
+# With the seed from which the search for one that shows the bug is shortest.
+PLANTED = [
+    ("pdb", delete_in_place_of_evicting, 0),
+    ("budget", ignore_budgets, 0),
+    ("rail", evict_all_at_once, 0),
+    ("protected", ignore_annotations, 0),
+    ("killed", terminate_without_waiting_for_pods, 0),
+    ("grace", evict_with_zero_grace, 0),
+    ("single-replica", evict_the_single_replica_first, 0),
+    ("pause", evict_during_a_pause, 0),
+    ("untainted", evict_from_a_node_that_was_given_back, 0),
+    ("stranded", forget_the_successors, 0),
+    ("second-launch", invent_a_token_for_each_attempt, 0),
+    ("leak", keep_machines_that_never_came_up, 0),
+    ("leftover", resume_nothing, 0),
+    ("users-marks", write_taints_from_a_stale_copy, 0),
+    ("users-marks", uncordon_with_every_write, 0),
+    ("owner", adopt_every_node, 0),
+    ("exception", crash_in_the_gate, 0),
+    ("settles", roll_back_and_retry_for_ever, 0),
+]
+
+
+@pytest.mark.parametrize(("rule", "plant", "first"), PLANTED, ids=[plant.__name__ for _, plant, _ in PLANTED])
+def test_the_checker_catches_a_planted_bug(monkeypatch, rule, plant, first):
+    plant(monkeypatch.setattr)
+    for seed in range(first, first + _SEEDS_TO_TRY):
+        if rule in {violation.rule for violation in simulate(seed).violations}:
+            return
+    pytest.fail(f"no seed broke the rule {rule!r}")
+
+
+def test_a_failing_seed_fails_again_in_the_same_way(monkeypatch):
+    evict_with_zero_grace(monkeypatch.setattr)
+    seed, first = next((seed, run) for seed in range(_SEEDS_TO_TRY) if (run := simulate(seed)).violations)
+    assert simulate(seed) == first
