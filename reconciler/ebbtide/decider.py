@@ -20,11 +20,11 @@ from ebbtide.methods.scale_up import ScaleUp
 from ebbtide.methods.single_node import SingleNode
 from ebbtide.model.errors import InputError
 from ebbtide.model.outcome import Command, Plan
-from ebbtide.policy.diagnosis import diagnose
+from ebbtide.policy.diagnosis import diagnose, disabled_methods
 from ebbtide.policy.planner import Planner
 from ebbtide.policy.worth import price_of
 from ebbtide.ports import Clock
-from ebbtide.scheduling.work import in_slices
+from ebbtide.scheduling.work import Work, finish, in_slices
 from ebbtide.settings import Settings
 from ebbtide.state.cluster import ClusterState
 from ebbtide.tally import Tally
@@ -49,7 +49,7 @@ def enabled_methods(settings: Settings, custom: Sequence[CustomMethod] = ()) -> 
     names = [method.name for method in methods]
     if len(set(names)) < len(names):
         raise InputError("two methods have the same name", field="methods")
-    disabled = {name.strip() for name in settings.disabled_methods.split(",")} - {""}
+    disabled = disabled_methods(settings)
     for name in disabled - set(names):
         raise InputError(f"{name!r} is not one of {', '.join(names)}", field="disabled_methods")
     return [method for method in methods if method.name not in disabled]
@@ -89,10 +89,10 @@ class Decider:
             commands = tuple(holdings.command for holdings in state.commitments.running.values())
             work = diagnose(self._planner, simulations=0 if explain else DIAGNOSED_NODES, thorough=explain)
             verdicts = await in_slices(work, self._clock.breathe)
+            await in_slices(self._release(), self._clock.breathe)
         finally:
             state.set_surplus(frozenset())
-            for command in list(state.commitments.running):
-                state.commitments.end(command)
+            finish(self._release())
         cost = price_of(state, state.nodes.values())
         return Plan(
             cost_before=cost,
@@ -102,3 +102,9 @@ class Decider:
             nodes=tuple(replace(verdict, verdict="goes") if verdict.command else verdict for verdict in verdicts),
             warnings=tuple(f"pool {name}: {text}" for name in state.fleet.pools for text in pool_problems(state, name)),
         )
+
+    def _release(self) -> Work[None]:
+        commitments = self._planner.state.commitments
+        for command, holdings in list(commitments.running.items()):
+            yield 50 + 15 * len(holdings.claims)
+            commitments.end(command)

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NoReturn
 
@@ -27,11 +27,14 @@ log = logging.getLogger("ebbtide.admission")
 
 _COALESCING = 0.25
 _SHELF_LIFE = 120.0
-"""A ripe proposal that has waited this long is dropped, and its method looks again."""
+"""Placements that have waited this long are worked out again by their method."""
+_PLACE_KEPT = 30.0
+"""Meanwhile the old proposal stands in for the new, for at most this long, lest a lower one slip past."""
 _PATIENCE_FOR_BUDGET = 20.0
 """How long a batch waits for the rest of its budget before a smaller one is asked for."""
 _CONSENT_LASTS = 5.0
 _REST_AFTER_VETO = 60.0
+_NO_ANSWER_YET = Blocker("Queued", "the host's vetoes are being asked", passing=True)
 
 
 @dataclass(slots=True)
@@ -44,6 +47,8 @@ class _Sweep:
     empty_drifted: set[str] = field(default_factory=set)
     multi_node: set[str] = field(default_factory=set)
     wake_at: float = math.inf
+    allowances: dict[Hashable, Allowance] = field(default_factory=dict)
+    """Good until the next await. Each takes a look at every leaving node."""
 
 
 class Admission:
@@ -59,8 +64,6 @@ class Admission:
         self._state, self._settings = planner.state, planner.settings
         self._validator, self._clock, self._tally, self._start, self._vetoes = validator, clock, tally, start, vetoes
         self.queue = ProposalQueue(self._state.topics, clock.now)
-        self._consent: dict[Proposal, float | None] = {}
-        """Until when the host's consent holds, or None while it is being asked for."""
 
     async def run(self) -> NoReturn:
         topics = self._state.topics
@@ -76,11 +79,13 @@ class Admission:
                     await anyio.sleep(_COALESCING)
         finally:
             self.queue.clear()
-            self._consent.clear()
         raise AssertionError
 
     async def sweep(self, ripening: float, asking: TaskGroup | None = None) -> float:
-        """One pass over the queue. Returns when the next is due if nothing changes."""
+        """One pass over the queue. Returns when the next is due if nothing changes.
+
+        Vetoes are asked in `asking`. A plan has no such group: it asks nobody, and hides no failure.
+        """
         entries = self.queue.in_order()
         sweep = _Sweep()
         for entry in entries:
@@ -93,19 +98,25 @@ class Admission:
         for index, entry in enumerate(entries, start=1):
             if index % 50 == 0:
                 await self._clock.breathe()
+                sweep.allowances.clear()
             if entry.proposal in self.queue and self._is_due(entry, ripening, sweep):
-                await self._try(entry.proposal, sweep, asking)
+                await self._try(entry, sweep, asking)
+                sweep.allowances.clear()
         return sweep.wake_at
 
     def _is_due(self, entry: Entry, ripening: float, sweep: _Sweep) -> bool:
         proposal, state, now = entry.proposal, self._state, self._clock.now()
         pools = set(proposal.nodes.values())
         ripe_at = entry.submitted + (ripening if proposal.rank.ripens else 0)
+        spoils_at = ripe_at + _SHELF_LIFE if proposal.placements or proposal.replacements else math.inf
         overtaken = any(name not in state.nodes or name in state.commitments.departures for name in proposal.nodes)
-        if overtaken or now >= ripe_at + _SHELF_LIFE or not pools <= state.fleet.pools.keys():
+        if overtaken or now >= spoils_at + _PLACE_KEPT or not pools <= state.fleet.pools.keys():
             self._drop(proposal)
             return False
-        sweep.wake_at = min(sweep.wake_at, ripe_at if now < ripe_at else ripe_at + _SHELF_LIFE)
+        if now >= spoils_at:
+            self.queue.spoil(proposal)
+        moments = (ripe_at, spoils_at, spoils_at + _PLACE_KEPT)
+        sweep.wake_at = min([sweep.wake_at, *(at for at in moments if at > now)])
         if (proposal.rank is Rank.DRIFTED and pools & sweep.empty_drifted) or (
             proposal.rank is Rank.SINGLE_NODE and pools & sweep.multi_node and not self.queue.starved(proposal)
         ):
@@ -124,9 +135,7 @@ class Admission:
     def _has_budget(self, entry: Entry, sweep: _Sweep) -> bool:
         proposal, now = entry.proposal, self._clock.now()
         for pool, count in Counter(proposal.nodes.values()).items():
-            allowed = allowance(
-                self._state, self._settings, self._state.fleet.pools[pool], proposal.reason, proposal.nodes
-            )
+            allowed = self._allowance(proposal, pool, sweep)
             if allowed.remaining < count:
                 sweep.wake_at = min(sweep.wake_at, allowed.changes_at)
                 entry.short_since = (entry.short_since or now) if allowed.remaining else None
@@ -138,6 +147,13 @@ class Admission:
                 return False
         return True
 
+    def _allowance(self, proposal: Proposal, pool: str, sweep: _Sweep) -> Allowance:
+        state, reason = self._state, proposal.reason
+        unsettled = tuple(filter(state.conditions.unsettled().__contains__, proposal.nodes))
+        if (key := (pool, reason, unsettled)) not in sweep.allowances:
+            sweep.allowances[key] = allowance(state, self._settings, state.fleet.pools[pool], reason, unsettled)
+        return sweep.allowances[key]
+
     def _reserve(self, proposal: Proposal, pool: str, allowed: Allowance, sweep: _Sweep) -> None:
         """One that is held back by its own reason's budget reserves nothing from the other reasons."""
         shared = allowed.budget is not None and allowed.budget.reasons is None
@@ -145,41 +161,46 @@ class Admission:
         if shared:
             sweep.nodes.update(proposal.nodes)
 
-    async def _try(self, proposal: Proposal, sweep: _Sweep, asking: TaskGroup | None) -> None:
-        outcome: Command | Blocker | None = self._validator.obstacle(proposal)
-        if outcome is None and asking and not self._has_consent(proposal, asking):
-            sweep.nodes.update(proposal.nodes)
-            return
-        outcome = outcome or await in_slices(self._validator.admit(proposal), self._clock.breathe)
+    async def _try(self, entry: Entry, sweep: _Sweep, asking: TaskGroup | None) -> None:
+        proposal = entry.proposal
+        try:
+            outcome = await self._judge(entry, asking)
+        except Exception as error:
+            if asking is None:
+                raise
+            log.exception("checking a %s proposal failed", proposal.method)  # it must not stop those behind it
+            self._tally.failures[proposal.method] += 1
+            outcome = Blocker("Refused", repr(error))
+        subjects = [("proposal", (proposal.method, name)) for name in proposal.nodes or [""]]
         if isinstance(outcome, Command):
             self.queue.withdraw(proposal, served=True)
-            self._consent.pop(proposal, None)
-            for name in proposal.nodes:
-                self._state.setbacks.clear(("proposal", (proposal.method, name)))
+            for subject in subjects:
+                self._state.setbacks.clear(subject)
             self._start(outcome)
         elif outcome.passing:
             sweep.nodes.update(proposal.nodes)
         else:
             log.debug("dropped a %s proposal for %s: %s", proposal.method, ", ".join(proposal.nodes), outcome.detail)
-            for name in proposal.nodes:  # so that a search and this check cannot disagree in a tight loop
-                self._state.setbacks.note(("proposal", (proposal.method, name)), outcome.detail, 0.5, longest=300)
+            for subject in subjects:  # so that a search and this check cannot disagree in a tight loop
+                self._state.setbacks.note(subject, outcome.detail, 0.5, longest=300)
             self._drop(proposal)
+
+    async def _judge(self, entry: Entry, asking: TaskGroup | None) -> Command | Blocker:
+        if obstacle := self._validator.obstacle(entry.proposal):
+            return obstacle
+        if asking and self._vetoes and entry.consent_ends <= self._clock.now():
+            if not entry.asking:
+                entry.asking = True
+                asking.start_soon(self._ask, entry)
+            return _NO_ANSWER_YET
+        return await in_slices(self._validator.admit(entry.proposal), self._clock.breathe)
 
     def _drop(self, proposal: Proposal) -> None:
         self.queue.withdraw(proposal)
-        self._consent.pop(proposal, None)
         self._state.topics.notify(Topic.PLANS)
 
-    def _has_consent(self, proposal: Proposal, asking: TaskGroup) -> bool:
-        until = self._consent.get(proposal, 0.0)
-        if not self._vetoes or (until is not None and until > self._clock.now()):
-            return True
-        if until is not None:
-            self._consent[proposal] = None
-            asking.start_soon(self._ask, proposal)
-        return False
-
-    async def _ask(self, proposal: Proposal) -> None:
+    async def _ask(self, entry: Entry) -> None:
+        proposal = entry.proposal
         for name, pool in proposal.nodes.items():
             pods = tuple(pod.key for pod in self._state.occupancy.pods_on(name) if pod.needs_a_place)
             disruption = Disruption(name, pool, proposal.method, proposal.reason, pods)
@@ -188,7 +209,5 @@ class Admission:
                 self._tally.commands[proposal.method, "vetoed"] += 1
                 self._drop(proposal)
                 return
-        self._consent.pop(proposal, None)
-        if proposal in self.queue:
-            self._consent[proposal] = self._clock.now() + _CONSENT_LASTS
-            self._state.topics.notify(Topic.QUEUE)
+        entry.asking, entry.consent_ends = False, self._clock.now() + _CONSENT_LASTS
+        self._state.topics.notify(Topic.QUEUE)

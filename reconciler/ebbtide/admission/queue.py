@@ -17,12 +17,16 @@ class Entry:
     submitted: float
     short_since: float | None = None
     """Since when there has been some budget for it, but not enough."""
+    asking: bool = False
+    """The host's vetoes have yet to answer."""
+    consent_ends: float = 0.0
 
 
 class ProposalQueue:
     def __init__(self, topics: Topics, now: Callable[[], float]) -> None:
         self._topics, self._now = topics, now
         self._entries: dict[Proposal, Entry] = {}
+        self._spoiled: dict[tuple[str, str], set[Proposal]] = {}
         self._hungry: dict[tuple[str, str], tuple[float, float]] = {}
         """By method and pool: since when it has waited for a turn, and when it last had a proposal here."""
 
@@ -34,6 +38,8 @@ class ProposalQueue:
 
     def submit(self, proposal: Proposal) -> None:
         now = self._now()
+        for old in self._spoiled.pop(_lane(proposal), ()):
+            self.withdraw(old)
         self._entries[proposal] = Entry(proposal, now)
         since, last = self._hungry.get(_lane(proposal), (now, now))
         self._hungry[_lane(proposal)] = since if now - last < _FORGETTING else now, now
@@ -42,13 +48,24 @@ class ProposalQueue:
     def withdraw(self, proposal: Proposal, *, served: bool = False) -> None:
         if self._entries.pop(proposal, None):
             now = self._now()
+            self._spoiled.get(_lane(proposal), set()).discard(proposal)
             self._hungry[_lane(proposal)] = now if served else self._hungry[_lane(proposal)][0], now
 
+    def spoil(self, proposal: Proposal) -> None:
+        """Have its method look again. The method's next proposal for the pool takes this one's place."""
+        if proposal not in (spoiled := self._spoiled.setdefault(_lane(proposal), set())):
+            spoiled.add(proposal)
+            self._topics.notify(Topic.PLANS)
+
     def clear(self) -> None:
-        self._entries.clear()
+        self._spoiled.clear()
+        if self._entries:
+            self._entries.clear()
+            self._topics.notify(Topic.PLANS)  # or the methods would go on waiting for an answer
 
     def waiting(self, method: str) -> Sequence[Proposal]:
-        return [proposal for proposal in self._entries if proposal.method == method]
+        spoiled = set[Proposal]().union(*self._spoiled.values())
+        return [proposal for proposal in self._entries if proposal.method == method and proposal not in spoiled]
 
     def starved(self, proposal: Proposal) -> bool:
         return self._now() - self._hungry[_lane(proposal)][0] >= AGING

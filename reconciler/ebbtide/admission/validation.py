@@ -1,7 +1,9 @@
 """Rechecks a proposal against the present state, and turns it into a command with its claims."""
 
+import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from random import Random
 
@@ -47,6 +49,8 @@ class Validator:
                 return
             yield from blockers(state, settings, node, reason)
         nodes = [state.nodes[name] for name in proposal.nodes]
+        if nodes and proposal.rank is not Rank.URGENT and self._lost_its_pods(proposal):
+            yield Blocker("Changed", "the pods that it would move have gone")
         if reason is Reason.UNDERUTILIZED and (dear := price_blocker(state, settings, nodes, proposal.replacements)):
             yield dear
         if not self._doomed(proposal):
@@ -64,8 +68,17 @@ class Validator:
         if proposal.method == "drift":
             return name in state.conditions.drifted()
         if proposal.method == "expiration":
-            return state.conditions.expiries().get(name, float("inf")) <= state.now()
-        return proposal.reason is not Reason.UNHEALTHY or name in repair_times(state)
+            return state.conditions.expiries().get(name, math.inf) <= state.now()
+        return proposal.reason is not Reason.UNHEALTHY or repair_times(state).get(name, math.inf) <= state.now()
+
+    def _lost_its_pods(self, proposal: Proposal) -> bool:
+        """Its replacements would then stand empty, and another budget applies."""
+        pods = self._state.occupancy.pods
+        moved = (pod for key in proposal.placements if (pod := pods.get(key)))
+        return bool(proposal.placements) and is_empty(moved) and self._all_empty(proposal)
+
+    def _all_empty(self, proposal: Proposal) -> bool:
+        return all(is_empty(self._state.occupancy.pods_on(name)) for name in proposal.nodes)
 
     def _doomed(self, proposal: Proposal) -> bool:
         nodes = filter(None, map(self._state.nodes.get, proposal.nodes))
@@ -73,10 +86,9 @@ class Validator:
 
     def admit(self, proposal: Proposal) -> Work[Command | Blocker]:
         """Rehearses in slices. Its last step, which claims the nodes, the budget and the room, does not yield."""
-        state = self._state
         market = yield from self._planner.market()
         placements: Mapping[str, str] | None = {}
-        if proposal.pending or not all(is_empty(state.occupancy.pods_on(name)) for name in proposal.nodes):
+        if proposal.pending or not self._all_empty(proposal):
             placements = yield from self._rehearse(proposal)
         yield 1000
         if obstacle := self.obstacle(proposal) or self._unaffordable(proposal, market):
@@ -87,7 +99,9 @@ class Validator:
 
     def _rehearse(self, proposal: Proposal) -> Work[Mapping[str, str] | None]:
         state = self._state
-        stage = yield from self._planner.stage(besides=proposal.pending)
+        # A node that is launched for waiting pods is of use whichever of them gets it.
+        rivals = [key for key, pod in state.occupancy.pending.items() if pod.unschedulable] if proposal.pending else []
+        stage = yield from self._planner.stage(besides=(*proposal.pending, *rivals))
         if not all(map(stage.is_there, proposal.nodes)):
             return None
         waiting = filter(None, map(state.occupancy.pending.get, proposal.pending))
@@ -129,20 +143,26 @@ class Validator:
             saved,
             proposal.detail,
         )
-        pods = [pod for name in proposal.nodes for pod in state.occupancy.pods_on(name) if pod.needs_a_place]
-        pods += [pod for key in proposal.pending if (pod := state.occupancy.pending.get(key))]
-        order = {key: index for index, key in enumerate(placements)}
-        commitments.begin(command, dict(proposal.nodes), state.now())
-        for replacement in replacements:
-            expect_replacement(state, identity, replacement)
-        for pod in sorted(pods, key=lambda pod: order.get(pod.key, len(order))):
-            planned = placements.get(pod.key, "")
-            if target := self._claim(command, pod, tokens.get(planned, planned)):
-                landed[pod.key] = target
-            elif not self._doomed(proposal):
-                commitments.end(identity)
-                return _NO_ROOM
+        planned = {key: tokens.get(target, target) for key, target in placements.items()}
+        with ExitStack() as undo:
+            commitments.begin(command, dict(proposal.nodes), state.now())
+            undo.callback(commitments.end, identity)
+            for replacement in replacements:
+                expect_replacement(state, identity, replacement)
+            for pod in self._movers(proposal, order=planned):
+                if target := self._claim(command, pod, planned.get(pod.key, "")):
+                    landed[pod.key] = target
+                elif not self._doomed(proposal):
+                    return _NO_ROOM
+            undo.pop_all()
         return command
+
+    def _movers(self, proposal: Proposal, order: Iterable[str]) -> list[Pod]:
+        """The pods that need a place now: those that were rehearsed, in that order, and then any newcomers."""
+        occupancy, places = self._state.occupancy, {key: index for index, key in enumerate(order)}
+        pods = [pod for name in proposal.nodes for pod in occupancy.pods_on(name) if pod.needs_a_place]
+        pods += [pod for key in proposal.pending if (pod := occupancy.pending.get(key))]
+        return sorted(pods, key=lambda pod: places.get(pod.key, len(places)))
 
     def _claim(self, command: Command, pod: Pod, planned: str) -> str | None:
         """Claim the rehearsed place or, if the cluster has moved on since, another."""

@@ -65,4 +65,6 @@ class Budget:
     def __str__(self) -> str:
         amount = f"{self.nodes}{'%' if self.percent else ''}"
         reasons = "" if self.reasons is None else f" for {', '.join(sorted(self.reasons))}"
-        return amount + reasons + (f" on schedule {self.window.cron!r}" if self.window else "")
+        if self.window is None:
+            return amount + reasons
+        return f"{amount}{reasons} {'only ' if self.allow_only else ''}on schedule {self.window.cron!r}"

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -19,6 +19,8 @@ from ebbtide.settings import Settings
 from ebbtide.state.cluster import ClusterState
 from ebbtide.state.conditions import Health, drain_sign
 
+_HOLDERS_SHOWN = 5
+
 
 class Allowance(NamedTuple):
     """The tightest of a pool's budgets for one reason."""
@@ -30,6 +32,8 @@ class Allowance(NamedTuple):
     """When the answer may change although the cluster does not."""
     soon: float = math.inf
     """How many may leave once the running commands are done."""
+    holders: Sequence[str] = ()
+    """The nodes that use it, unless it is a rate."""
 
     @property
     def remaining(self) -> float:
@@ -38,9 +42,12 @@ class Allowance(NamedTuple):
     def blocker(self, pool: NodePool, reason: Reason) -> Blocker:
         until = None if self.changes_at == math.inf else self.changes_at
         rate = f" in {format_duration(self.budget.per)}" if self.budget and self.budget.per else ""
-        detail = f"the budget of {self.budget} in pool {pool.name} allows {self.size:.0f} nodes{rate} for {reason}"
+        detail = f"the budget of {self.budget} in pool {pool.name} allows {self.size:.0f}{rate} for {reason}"
         remedy = f"raise the budget, or wait{f' until {format_time(until)}' if until else ''}"
-        return Blocker("Budget", detail + (f", and {self.used} are taken" if self.used else ""), remedy, until=until)
+        if self.used:
+            shown = sorted(self.holders)[:_HOLDERS_SHOWN] + ["others"] * (len(self.holders) > _HOLDERS_SHOWN)
+            detail += f", with {self.used} taken" + (f" (leaving or not Ready: {', '.join(shown)})" if shown else "")
+        return Blocker("Budget", detail, remedy, until=until)
 
 
 def allowance(
@@ -50,10 +57,10 @@ def allowance(
     if reason not in BUDGETED:
         return Allowance()
     now = state.now()
-    total, away = _census(state, pool, taking)
+    total, away, changes_at = _census(state, pool, taking)
     running = [name for name in away if name in state.commitments.departures]
     covering = [budget for budget in pool.budgets if budget.covers(reason)]
-    changes_at = min((budget.window.next_change(now) for budget in covering if budget.window), default=math.inf)
+    changes_at = min([changes_at, *(budget.window.next_change(now) for budget in covering if budget.window)])
     active = [budget for budget in covering if budget.window is None or budget.window.is_open(now)]
     windows = [budget for budget in covering if budget.allow_only]
     if windows and not any(budget.allow_only for budget in active):
@@ -65,19 +72,27 @@ def allowance(
             counted = [at for at, why in recent_starts(state, pool, state.control).values() if budget.covers(why)]
             counted = [at for at in counted if at > now - budget.per]
             changes_at = min([changes_at, *(at + budget.per for at in counted)])
-            used = lasting = len(counted)
+            names, used, lasting = [], len(counted), len(counted)
         else:
             names = [name for name, why in away.items() if why is None or shared or budget.covers(why)]
             used, lasting = len(names), sum(name not in state.commitments.departures for name in names)
         soon = min(soon, max(0, budget.size(total - len(running)) - lasting))
         if (size := budget.size(total)) - used < tightest.size - tightest.used:
-            tightest = Allowance(size, used, budget)
+            tightest = Allowance(size, used, budget, holders=names)
     return tightest._replace(changes_at=changes_at, soon=soon)
 
 
-def _census(state: ClusterState, pool: NodePool, taking: Collection[str]) -> tuple[int, dict[str, Reason | None]]:
-    """What percentages are of, and the nodes that use budget: each with its reason, or None for every reason."""
-    fleet = state.fleet
+class _Census(NamedTuple):
+    total: int
+    """What percentages are of."""
+    away: dict[str, Reason | None]
+    """The nodes that use budget, each with its reason, or None for every reason."""
+    changes_at: float
+    """When a node that is not Ready runs out of time to boot."""
+
+
+def _census(state: ClusterState, pool: NodePool, taking: Collection[str]) -> _Census:
+    fleet, changes_at = state.fleet, math.inf
     away: dict[str, Reason | None] = {
         name: departure.reason
         for name, departure in state.commitments.departures.items()
@@ -91,9 +106,10 @@ def _census(state: ClusterState, pool: NodePool, taking: Collection[str]) -> tup
         health = state.conditions.health(node)
         if health is Health.BOOTING:
             uncounted.add(name)
+            changes_at = changes_at if node.ready else min(changes_at, state.conditions.boot_ends(node))
         elif name not in taking and (health is Health.SICK or drain_sign(node)):
             away[name] = _recorded_reason(node) if health is Health.WELL else None
-    return len(fleet.members(pool.name)) - len(uncounted), away
+    return _Census(len(fleet.members(pool.name)) - len(uncounted), away, changes_at)
 
 
 def _recorded_reason(node: Node) -> Reason | None:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from ebbtide.model import keys, kinds
 from ebbtide.model.budget import Reason
-from ebbtide.model.control import CONTROL_NAME, DRIFT_PAUSED
+from ebbtide.model.control import CONTROL_NAME
 from ebbtide.model.node import Node
 from ebbtide.model.outcome import Blocker
 from ebbtide.model.pod import Pod, Role
@@ -100,10 +100,11 @@ def ownership_blockers(state: ClusterState, node: Node) -> Iterator[Blocker]:
     if claim or node.claim:
         yield Blocker("OwnedByKarpenter", f"NodeClaim {claim.name if claim else node.claim} owns it")
     instance = fleet.instances.get(node.provider_id)
-    if instance is None:
-        yield Blocker(
-            "UnknownInstance", f"the provider does not list {node.provider_id or 'it: it has no provider ID'}"
-        )
+    if instance is None and INSTANCES in state.stale:
+        yield _stale(state, INSTANCES)
+    elif instance is None:
+        detail = f"the provider does not list {node.provider_id or 'it: it has no provider ID'}"
+        yield Blocker("UnknownInstance", detail, "check which machines the provider is set to manage")
     elif instance.hold or instance.terminating:
         yield Blocker("ProviderHold", instance.hold or "its machine is already terminating")
 
@@ -125,7 +126,7 @@ def pause_of(state: ClusterState, pool: NodePool | None, reason: Reason) -> Bloc
     if pool.name in control.paused_pools:
         return Blocker("Paused", f"the pool is paused in the ConfigMap {CONTROL_NAME}", resume)
     if reason is Reason.DRIFTED and (cause := control.drift_paused.get(pool.name)):
-        return Blocker("DriftPaused", f"{DRIFT_PAUSED}: {cause}", f"mend the cause, then {resume}")
+        return Blocker("DriftPaused", f"the pool's drift is paused: {cause}", f"mend the cause, then {resume}")
     return None
 
 
@@ -133,7 +134,7 @@ def staleness(
     state: ClusterState, pods: Collection[Pod], reason: Reason, *, cluster_only: bool = False
 ) -> Iterator[Blocker]:
     """A source that is not current holds the nodes about which it could be wrong."""
-    for source, error in state.stale.items():
+    for source in state.stale:
         if cluster_only and source in (INSTANCES, OFFERINGS, DRIFT):
             continue
         if source.startswith(_STORAGE):
@@ -143,7 +144,11 @@ def staleness(
         else:
             matters = source.startswith(_ALWAYS_NEEDED) or not is_empty(pods)
         if matters:
-            yield Blocker("Stale", f"the view of {source} is not current: {error}", "restore access")
+            yield _stale(state, source)
+
+
+def _stale(state: ClusterState, source: str) -> Blocker:
+    return Blocker("Stale", f"the view of {source} is not current: {state.stale[source]}", "restore access")
 
 
 def _busy_blockers(state: ClusterState, settings: Settings, node: Node) -> Iterator[Blocker]:
@@ -155,7 +160,10 @@ def _busy_blockers(state: ClusterState, settings: Settings, node: Node) -> Itera
     if node.cordoned:
         yield Blocker("Cordoned", "someone has cordoned it", f"kubectl uncordon {node.name}")
     if node.name in state.conditions.unsettled() and state.conditions.health(node) is Health.BOOTING:
-        yield Blocker("Booting", "it is not yet Ready, or still has a startup taint")
+        if node.ready:
+            yield Blocker("Booting", "it still has a startup taint", "see why the taint's owner does not remove it")
+        else:
+            yield Blocker("Booting", "it is not yet Ready", until=state.conditions.boot_ends(node))
     if commitments.arrivals:
         launched = read_launched(node.annotations)
         if (launched and launched.token in commitments.arrivals) or node.provider_id in commitments.arriving():

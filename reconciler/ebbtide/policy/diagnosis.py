@@ -1,7 +1,9 @@
 """Why a node stays, in full."""
 
+import math
 from collections import Counter
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from random import Random
 
 from ebbtide.model.budget import Reason
@@ -10,70 +12,106 @@ from ebbtide.model.offering import RESERVED, SPOT
 from ebbtide.model.outcome import Blocker, NodeVerdict, PodVerdict
 from ebbtide.model.pod import Pod
 from ebbtide.model.pool import NodePool
-from ebbtide.policy.allowance import allowance, overdrawn_quotas
+from ebbtide.policy.allowance import Allowance, allowance, overdrawn_quotas
 from ebbtide.policy.blockers import blockers, is_empty
 from ebbtide.policy.planner import Planner
+from ebbtide.policy.repairs import repair_times
 from ebbtide.policy.workshop import Workshop
 from ebbtide.scheduling.fit import Fit
 from ebbtide.scheduling.rehearsal import rehearse
 from ebbtide.scheduling.work import Work
+from ebbtide.settings import Settings
 from ebbtide.state.cluster import ClusterState
 from ebbtide.state.conditions import drain_sign
 from ebbtide.state.layout import Layout
 from ebbtide.state.node_table import Mask
 
 _NOT_OURS = ("NoPool", "ControlPlane", "Fargate")
+_METHODS = {
+    Reason.INTERRUPTED: ("interruption",),
+    Reason.UNHEALTHY: ("repair",),
+    Reason.DRIFTED: ("drift",),
+    Reason.EXPIRED: ("expiration",),
+    Reason.EMPTY: ("emptiness",),
+    Reason.UNDERUTILIZED: ("multi-node", "single-node"),
+}
+_QUEUED = Blocker("Queued", "it could go, and waits for its turn", passing=True)
+_NOT_EXAMINED = Blocker(
+    "NotExamined", "no rule holds it, and its pods were not tried elsewhere", "ask with ebbtide explain"
+)
 _SAMPLE = 50
 """Nodes on which a pod is tried, to say why it fits none, unless its node was asked about by name."""
 
 
-def reason_for(state: ClusterState, node: Node) -> Reason:
-    """Under which reason the node would leave."""
-    if node.name in state.conditions.drifted():
-        return Reason.DRIFTED
-    if state.conditions.expiries().get(node.name, float("inf")) <= state.now():
-        return Reason.EXPIRED
-    return Reason.EMPTY if is_empty(state.occupancy.pods_on(node.name)) else Reason.UNDERUTILIZED
+def disabled_methods(settings: Settings) -> set[str]:
+    return {name.strip() for name in settings.disabled_methods.split(",")} - {""}
 
 
 def diagnose(planner: Planner, *, simulations: int, thorough: Collection[str] = ()) -> Work[list[NodeVerdict]]:
     """Every node's verdict. The dearest of those that no rule holds get a simulation, as do those named."""
-    state, verdicts, workshop = planner.state, [], None
+    state, verdicts = planner.state, []
     yield from planner.catch_up()
-    budgets: dict[tuple[str, Reason], list[Blocker]] = {}
+    examination = _Examination(planner, simulations, thorough)
     for node in sorted(state.nodes.values(), key=lambda node: (-(state.fleet.price(node) or 0), node.name)):
         yield 30 + 8 * len(state.occupancy.pods_on(node.name))
-        if node.name not in state.nodes:
-            continue
-        pool, reason = state.fleet.pool_of(node), reason_for(state, node)
-        drift = state.conditions.drifted().get(node.name)
-        found = list(blockers(state, planner.settings, node, reason))
-        verdict = "unmanaged" if found and found[0].code in _NOT_OURS else "leaving" if drain_sign(node) else "held"
-        departure = state.commitments.departures.get(node.name)
-        command = state.commitments.running[departure.command].command if departure else None
-        if command:
-            verdict, found = "leaving", []
-        elif pool and verdict == "held":
-            if (pool.name, reason) not in budgets or not node.ready:
-                allowed = allowance(state, planner.settings, pool, reason, [node.name])
-                budgets[pool.name, reason] = [] if allowed.remaining else [allowed.blocker(pool, reason)]
-            examined = node.name in thorough or (simulations > 0 and not found)
-            if examined:
-                simulations -= 1
-                workshop = workshop or (yield from planner.workshop())
-                found += yield from _placement_blockers(workshop, node, pool, reason, node.name in thorough)
-            found += budgets[pool.name, reason]
-            found = found or [_unexplained(examined)]
-        names = state.fleet.pool_names(node)
-        price, detail = state.fleet.price(node), drift.detail if drift else ""
-        verdicts.append(NodeVerdict(node.name, verdict, next(iter(names), ""), price, tuple(found), detail, command))
+        if node.name in state.nodes:
+            verdicts.append((yield from examination.verdict(node)))
     return verdicts
 
 
-def _unexplained(examined: bool) -> Blocker:
-    if examined:
-        return Blocker("Queued", "it could go, and waits for its turn", passing=True)
-    return Blocker("NotExamined", "no rule holds it, and its pods were not tried elsewhere", "ask with ebbtide explain")
+class _Examination:
+    def __init__(self, planner: Planner, simulations: int, thorough: Collection[str]) -> None:
+        self._planner, self._state, self._settings = planner, planner.state, planner.settings
+        self._simulations, self._thorough = simulations, thorough
+        self._repairs, self._disabled = repair_times(planner.state), disabled_methods(planner.settings)
+        self._workshop: Workshop | None = None
+        self._allowances: dict[tuple[str, Reason, str], Allowance] = {}
+
+    def verdict(self, node: Node) -> Work[NodeVerdict]:
+        state = self._state
+        drift, pool_name = state.conditions.drifted().get(node.name), next(iter(state.fleet.pool_names(node)), "")
+        held = NodeVerdict(node.name, "held", pool_name, state.fleet.price(node), drift=drift.detail if drift else "")
+        if departure := state.commitments.departures.get(node.name):
+            return replace(held, verdict="leaving", command=state.commitments.running[departure.command].command)
+        pool, reason = state.fleet.pool_of(node), self._reason(node)
+        found = list(dict.fromkeys(blockers(state, self._settings, node, reason)))
+        if found and found[0].code in _NOT_OURS:
+            return replace(held, verdict="unmanaged", blockers=tuple(found))
+        if drain_sign(node):
+            return replace(held, verdict="leaving", blockers=tuple(found))
+        if pool:
+            found = yield from self._completed(found, node, pool, reason)
+        return replace(held, blockers=tuple(found))
+
+    def _reason(self, node: Node) -> Reason:
+        """Under which reason the node would leave."""
+        state = self._state
+        if node.provider_id in state.fleet.interruptions:
+            return Reason.INTERRUPTED
+        if self._repairs.get(node.name, math.inf) <= state.now():
+            return Reason.UNHEALTHY
+        if node.name in state.conditions.drifted():
+            return Reason.DRIFTED
+        if state.conditions.expiries().get(node.name, math.inf) <= state.now():
+            return Reason.EXPIRED
+        return Reason.EMPTY if is_empty(state.occupancy.pods_on(node.name)) else Reason.UNDERUTILIZED
+
+    def _completed(self, found: list[Blocker], node: Node, pool: NodePool, reason: Reason) -> Work[list[Blocker]]:
+        """Add to the rules that hold the node what else would, so that there is always at least one blocker."""
+        if self._disabled.issuperset(methods := _METHODS[reason]):
+            detail = f"it would leave as {reason}, and --disabled-methods has {' and '.join(methods)}"
+            found.append(Blocker("MethodOff", detail, "enable the method"))
+        named = node.name in self._thorough
+        if examined := named or (self._simulations > 0 and not found):
+            self._simulations -= 1
+            self._workshop = self._workshop or (yield from self._planner.workshop())
+            found += yield from _placement_blockers(self._workshop, node, pool, reason, named)
+        key = pool.name, reason, "" if node.ready else node.name  # a sick node does not count against itself
+        if key not in self._allowances:
+            self._allowances[key] = allowance(self._state, self._settings, pool, reason, [node.name])
+        if not self._allowances[key].remaining:
+            found.append(self._allowances[key].blocker(pool, reason))
+        return found or [_QUEUED if examined else _NOT_EXAMINED]
 
 
 def _placement_blockers(
@@ -83,7 +121,11 @@ def _placement_blockers(
     if not stage.is_there(node.name):
         return []
     if reason is Reason.EMPTY:
-        return [Blocker("ProviderQuota", quota.detail) for quota in overdrawn_quotas(state, [node], ())]
+        quotas = [Blocker("ProviderQuota", quota.detail) for quota in overdrawn_quotas(state, [node], ())]
+        if quotas or stage.is_untouched(node.name):
+            return quotas
+        needy = (yield from workshop.relocate([node], reason, launch=False)).stuck[:1]
+        return [Blocker("Needed", f"pod {pod.key} needs a node, and has room only here", pod=pod.key) for pod in needy]
     solution = yield from (
         workshop.consolidate([node]) if reason is Reason.UNDERUTILIZED else workshop.relocate([node], reason)
     )
@@ -100,7 +142,7 @@ def _placement_blockers(
                     stage.layout.remove(move.pod, move.source)
                 found.append((yield from _no_room(stage.layout, move.pod, rows, thorough)))
     if solution.objection:
-        return [*found, solution.objection]
+        return [*found, solution.objection, *_capacity_blockers(stage.settings, node, reason)]
     if not found:
         pod = solution.stuck[0].key
         found.append(
@@ -133,15 +175,20 @@ def _launch_blockers(workshop: Workshop, node: Node, pool: NodePool, reason: Rea
     state, settings = workshop.stage.state, workshop.stage.settings
     if error := state.fleet.launch_error(pool):
         yield Blocker("CannotLaunch", f"pool {pool.name} cannot launch: {error}", "correct the pool or the catalog")
-    elif reason is Reason.UNDERUTILIZED and node.capacity_type == RESERVED:
-        yield Blocker("Prepaid", "it is reserved capacity, so launching another in its place saves nothing")
-    elif reason is Reason.UNDERUTILIZED and node.capacity_type == SPOT and not settings.spot_to_spot:
-        yield Blocker("SpotToSpot", "it is a spot node, which no other spot node may replace", "set --spot-to-spot")
+    elif restrictions := list(_capacity_blockers(settings, node, reason)):
+        yield from restrictions
     else:
         causes = ["its requirements"] + ["its limits"] * bool(pool.limits)
         causes += ["offerings that failed lately"] * any(state.setbacks.resting_of("offering"))
         detail = f"pool {pool.name} can launch nothing that would take pod {pod.key}, given {' and '.join(causes)}"
         yield Blocker("CannotLaunch", detail, "widen the pool, or relax the pod's rules", pod.key)
+
+
+def _capacity_blockers(settings: Settings, node: Node, reason: Reason) -> Iterator[Blocker]:
+    if reason is Reason.UNDERUTILIZED and node.capacity_type == RESERVED:
+        yield Blocker("Prepaid", "it is reserved capacity, so launching another in its place saves nothing")
+    elif reason is Reason.UNDERUTILIZED and node.capacity_type == SPOT and not settings.spot_to_spot:
+        yield Blocker("SpotToSpot", "it is a spot node, which no other spot node may replace", "set --spot-to-spot")
 
 
 def judge_pod(state: ClusterState, pod: Pod) -> PodVerdict:

@@ -26,6 +26,11 @@ def _describes_zone(label: str) -> bool:
     return label.startswith(("topology.", "failure-domain.")) and label.endswith(("/zone", "/zone-id", "/region"))
 
 
+def is_unrendered(*texts: str) -> bool:
+    """Whether any holds a template's placeholder, which no label can."""
+    return any("${" in text for text in texts)
+
+
 def pool_label(pool: NodePool) -> dict[str, str]:
     return {keys.KARPENTER_POOL if pool.kind == KARPENTER_POOL else keys.POOL: pool.name}
 
@@ -91,7 +96,7 @@ class Catalog:
         """Each way to launch a node of the pool, with its labels, and None for each offering that does not qualify."""
         wanted = pool.requirements + (pool.node_selector or ())
         own = {**pool.labels, **pool_label(pool)}
-        choices = _label_choices(wanted, own)
+        choices = [c for c in _label_choices(wanted, own) if not is_unrendered(*c, *c.values(), *own, *own.values())]
         disks = [node.allocatable[_DISK] for node in self._of_type.values() if _DISK in node.allocatable]
         for listed in self._listed:
             offering = self._completed(listed, min(disks, default=0))
@@ -111,9 +116,14 @@ class Catalog:
             return ""
         if not self._listed:
             return "there is no catalog of machines"
+        for key, value in pool.labels.items():
+            if is_unrendered(key, value):
+                return f"its label {key}={value} has an unrendered placeholder"
         for requirement in pool.requirements + (pool.node_selector or ()):
             alone = NodePool(pool.name, pool.kind, requirements=(requirement,))
             if not any(self.machines(alone)):
+                if is_unrendered(requirement.key, *requirement.values):
+                    return f"its requirement {requirement} has an unrendered placeholder"
                 if any(requirement.key in offering.node_labels() for offering in self._listed):
                     return f"no offering meets its requirement {requirement}"
                 return f"it requires {requirement}, and the provider neither reports nor can set that label"

@@ -9,11 +9,13 @@ from ebbtide.model import keys
 from ebbtide.model.node import Node
 from ebbtide.model.pool import DEFAULT_EXPIRE_AFTER, NodePool
 from ebbtide.model.record import read_launched
+from ebbtide.state.catalog import is_unrendered
 from ebbtide.state.fleet import Fleet
 
 _BOOT_TAINTS = ("node.cloudprovider.kubernetes.io/uninitialized", "karpenter.sh/unregistered", "readiness.k8s.io/")
 _DRAIN_TAINTS = (keys.DISRUPTED, "karpenter.sh/disrupted", "ToBeDeletedByClusterAutoscaler")
 _LONGEST_BOOT = 15 * 60.0
+_FIRST_REPORT = 30.0
 
 
 class Drift(NamedTuple):
@@ -90,18 +92,19 @@ class Conditions:
         return found | dict.fromkeys(self._drifted, "drifted")
 
     def health(self, node: Node) -> Health:
+        if not node.ready:
+            return Health.BOOTING if self._now() < self.boot_ends(node) else Health.SICK
         pool = self._fleet.pool_of(node)
         startup = [taint.key for taint in pool.startup_taints] if pool else []
-        if any(taint.key.startswith(_BOOT_TAINTS) or taint.key in startup for taint in node.taints):
-            return Health.BOOTING
-        if node.ready:
-            return Health.WELL
-        if node.name in self._was_ready:
-            return Health.SICK
+        starting = any(taint.key.startswith(_BOOT_TAINTS) or taint.key in startup for taint in node.taints)
+        return Health.BOOTING if starting else Health.WELL
+
+    def boot_ends(self, node: Node) -> float:
+        """Until when being not Ready counts as booting. It is past for a node that has been Ready."""
         # A restart forgets what was Ready. The kubelet's first report is as old as the Node; a later change is not.
         born = node.created or 0.0
-        never_changed = node.ready_changed is None or node.ready_changed <= born + 30
-        return Health.BOOTING if never_changed and self._now() < born + _LONGEST_BOOT else Health.SICK
+        changed = node.ready_changed is not None and node.ready_changed > born + _FIRST_REPORT
+        return -math.inf if changed or node.name in self._was_ready else born + _LONGEST_BOOT
 
     def _judge(self, name: str, now: float = 0.0) -> None:
         self._fleet.touched.pop(name, None)
@@ -129,6 +132,8 @@ class Conditions:
         if launched and launched.template_hash != pool.template_hash:
             return "spec.template has changed since the node was launched"
         for requirement in pool.requirements:
+            if is_unrendered(requirement.key, *requirement.values):  # nobody knows what was meant
+                continue
             key, value = requirement.key, node.labels.get(requirement.key)
             if value is None and keys.cloud_owned(key):
                 offering = catalog.offering_of(node)

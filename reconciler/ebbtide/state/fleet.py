@@ -50,9 +50,11 @@ class Fleet:
     def _regroup(self) -> None:
         declarations = Counter(name for _, name in self._declared)
         self.pools = {name: pool for (_, name), pool in self._declared.items() if pool and declarations[name] == 1}
+        self.touched.update(dict.fromkeys(self._nodes))
         for node in self._nodes.values():
-            self._enrol(node, present=False)
-            self._enrol(node, present=True)
+            if self._matching_pools(node) != self._pools_of.get(node.name):
+                self._enrol(node, present=False)
+                self._enrol(node, present=True)
 
     def set_node(self, before: Node | None, after: Node | None) -> None:
         if before:
