@@ -15,7 +15,7 @@ from ebbtide.policy.diagnosis import diagnose
 from ebbtide.policy.planner import Planner
 from ebbtide.policy.worth import price_of
 from ebbtide.ports import Clock
-from ebbtide.scheduling.work import in_slices
+from ebbtide.scheduling.work import Work, in_slices
 from ebbtide.state.topics import Topic
 from ebbtide.tally import Tally
 
@@ -31,23 +31,31 @@ class Outlook:
         self.held: dict[str, tuple[Blocker, float]] = {}
         self.would_remove: int | None = None
         self._warned: dict[str, tuple[str, ...]] = {}
+        self._costs: tuple[int, dict[str, float]] = -1, {}
 
     def pools(self) -> dict[str, PoolStatistics]:
         state, found = self._state, {}
-        drifted = state.conditions.drifted()
+        drifted, costs = state.conditions.drifted(), self._pool_costs()
         for name, pool in state.fleet.pools.items():
             members, paused = state.fleet.members(name), pause_of(state, pool, Reason.DRIFTED)
             allowances = {reason: allowance(state, self._planner.settings, pool, reason) for reason in BUDGETED}
             found[name] = PoolStatistics(
                 nodes=len(members),
-                cost=price_of(state, members),
-                drifted=sum(node.name in drifted for node in members),
+                cost=costs.get(name, 0.0),
+                drifted=sum(node.name in drifted for node in members) if drifted else 0,
                 leaving=sum(departure.pool == name for departure in state.commitments.departures.values()),
                 budgets={why: BudgetUse(int(a.size) if a.budget else None, a.used) for why, a in allowances.items()},
                 paused=paused.detail if paused else "",
                 problems=pool_problems(state, name),
             )
         return found
+
+    def _pool_costs(self) -> dict[str, float]:
+        """Pricing thousands of nodes takes milliseconds, and each probe and scrape asks."""
+        state = self._state
+        if (version := state.topics.versions[Topic.FLEET]) != self._costs[0]:
+            self._costs = version, {name: price_of(state, state.fleet.members(name)) for name in state.fleet.pools}
+        return self._costs[1]
 
     async def watch(self, decider: Decider) -> NoReturn:
         """Say why nodes stay and, in a dry run, what would be done: after changes, and within 1% of a core."""
@@ -65,7 +73,7 @@ class Outlook:
                 seen, busy = state.topics.versions[Topic.PLANS], state.commitments.running or decider.admission.queue
                 work = diagnose(self._planner, simulations=0 if busy else DIAGNOSED_NODES)
                 verdicts = await in_slices(work, self._clock.breathe)
-            self._report(verdicts)
+            await in_slices(self._report(verdicts), self._clock.breathe)
             self._tally.succeeded("outlook")
             rest = (anyio.current_time() - began) * _REST_FACTOR
             await anyio.sleep(min(rest, 15 * _EVERY) + (5 if self._planner.settings.dry_run else _EVERY))
@@ -79,9 +87,10 @@ class Outlook:
                 log.warning("pool %s: %s", name, text)
         self._warned = problems
 
-    def _report(self, verdicts: list[NodeVerdict]) -> None:
+    def _report(self, verdicts: list[NodeVerdict]) -> Work[None]:
         held = {v.node: (v.blockers[0], v.price or 0.0) for v in verdicts if v.verdict == "held"}
         for name, (blocker, _) in held.items():
+            yield 3
             known = self.held.get(name)
             if (
                 not blocker.passing

@@ -96,11 +96,10 @@ class Admission:
         for node in filter(None, map(self._state.nodes.get, self._state.surplus)):
             sweep.multi_node.update(self._state.fleet.pool_names(node))
         for index, entry in enumerate(entries, start=1):
-            if index % 50 == 0:
-                await self._clock.breathe()
-                sweep.allowances.clear()
-            if entry.proposal in self.queue and self._is_due(entry, ripening, sweep):
+            if due := entry.proposal in self.queue and self._is_due(entry, ripening, sweep):
                 await self._try(entry, sweep, asking)
+            if due or index % 50 == 0:
+                await self._clock.breathe()
                 sweep.allowances.clear()
         return sweep.wake_at
 

@@ -29,6 +29,7 @@ class Runner:
     async def search_once(self) -> tuple[Round, Search]:
         name = self.method.name
         round = Round(name, self._planner, self._outbox, self._clock)
+        await round.run(self._planner.catch_up())  # or the first question about a node would do it in one step
         began = anyio.current_time()
         with anyio.move_on_after(self.method.timeout) as scope:
             await self.method.search(round)

@@ -72,7 +72,8 @@ class Stage:
     def make_room_for_others(self, besides: Iterable[str] = ()) -> Work[None]:
         """Seat the Pending pods, but for those named, and the pods of nodes that someone else is draining."""
         state, layout = self.state, self.layout
-        successors = Counter(claim.phantom.owner for claim in state.occupancy.claims.values() if claim.displaced)
+        owners = {pod.owner for pod in state.occupancy.pending.values()}
+        successors = Counter(o for o in owners for claim in state.occupancy.claims_of(o) if claim.displaced)
         skipped, others = set(besides), []
         for pod in list(state.occupancy.pending.values()):
             yield 3

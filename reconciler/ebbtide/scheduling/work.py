@@ -1,5 +1,6 @@
 """Long computations as generators, so that whoever drives them can pause or abandon them at any step."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Generator
 from contextlib import closing
 from typing import TypeVar
@@ -27,11 +28,12 @@ def finish(work: Work[T]) -> T:
 
 async def in_slices(work: Work[T], breathe: Callable[[], Awaitable[None]]) -> T:
     """Run it on the event loop, about a millisecond at a time. Cancellation abandons it in the middle."""
+    now = asyncio.get_running_loop().time  # it stands still in virtual time, where only the nominal costs count
     with closing(work):
         try:
             while True:
-                spent = 0
-                while spent < SLICE:
+                spent, end = 0, now() + SLICE / 1e6
+                while spent < SLICE and now() < end:
                     spent += next(work)
                 await breathe()
                 while anyio.current_time() >= anyio.current_effective_deadline():  # due, and not yet delivered

@@ -29,7 +29,7 @@ class Column:
     def __init__(self, read: Callable[[Node], Any], nodes: list[Node | None]) -> None:
         self.read = read
         self.code_of: dict[Any, int] = {None: 0}
-        self.codes: Rows = np.array([self.encode(node) for node in nodes], dtype=np.intp)
+        self.codes: Rows = np.fromiter(map(self.encode, nodes), np.intp, len(nodes))
 
     def encode(self, node: Node | None) -> int:
         return self.code_of.setdefault(self.read(node), len(self.code_of)) if node else 0

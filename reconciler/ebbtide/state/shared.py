@@ -9,7 +9,7 @@ V = TypeVar("V")
 M = TypeVar("M", bound=Hashable)
 
 _NOTHING: Mapping[Any, int] = MappingProxyType({})
-_MOST_RECENT = 500
+_MOST_RECENT = 1000
 
 
 class SharedDict(Generic[K, V]):
