@@ -6,8 +6,7 @@ Run it with `python examples/consolidation_deadline.py`. Time is virtual: a slic
 import logging
 import sys
 
-from ebbtide import Settings
-from ebbtide.survey import Survey
+from ebbtide import Settings, Survey
 from ebbtide_adapters.fake import VirtualClock, run_virtual
 from ebbtide_adapters.testing import NOW, World, catalog, deployment, flatten, node, pool
 

@@ -3,13 +3,14 @@
 Run it with `python examples/drift_without_consolidation.py`. Time is virtual.
 """
 
-from ebbtide.model.units import format_time
+from datetime import UTC, datetime
+
 from ebbtide_adapters.fake import run_virtual
 from ebbtide_adapters.testing import NOW, World, catalog, deployment, node, pool, requirement
 
 
 def outdated(name, hours):
-    since = format_time(NOW - hours * 3600)
+    since = datetime.fromtimestamp(NOW - hours * 3600, UTC).isoformat()
     return node(name, labels={"example.com/image": "old"}, annotations={"ebbtide.dev/drifted-since": since})
 
 

@@ -16,7 +16,9 @@ from ebbtide.model.outcome import (
     Command,
     NodeVerdict,
     Plan,
+    PodVerdict,
     PoolStatistics,
+    Rejection,
     Replacement,
     Search,
     Statistics,
@@ -41,6 +43,7 @@ from ebbtide.ports import (
 )
 from ebbtide.reconciler import Reconciler
 from ebbtide.settings import Settings
+from ebbtide.survey import Survey
 
 __all__ = [
     "ON_DEMAND",
@@ -73,6 +76,7 @@ __all__ = [
     "Observer",
     "Offering",
     "Plan",
+    "PodVerdict",
     "PoolStatistics",
     "ProviderContext",
     "ProviderError",
@@ -80,10 +84,12 @@ __all__ = [
     "Quota",
     "Reason",
     "Reconciler",
+    "Rejection",
     "Replacement",
     "Search",
     "Settings",
     "Statistics",
+    "Survey",
     "Taint",
     "Veto",
     "kinds",

@@ -136,7 +136,8 @@ class Reconciler:
         try:
             async with anyio.create_task_group() as tasks:
                 executor = Executor(tools, tasks)
-                decider = Decider(self._planner, clock, tally, chance, executor.start, self._vetoes, self._methods)
+                start = (lambda _: None) if settings.dry_run else executor.start
+                decider = Decider(self._planner, clock, tally, chance, start, self._vetoes, self._methods)
                 self._decider = decider
                 self._keep(tasks, inventory.tasks())
                 listed = {INSTANCES, OFFERINGS, DRIFT}.isdisjoint

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 import anyio
 import pytest
 
-from ebbtide import ClusterUnavailable, Forbidden, kinds, operations
+from ebbtide import ClusterUnavailable, Forbidden, Settings, kinds, operations
 from ebbtide_adapters.fake import Fault
 from ebbtide_adapters.testing import deployment, node, pool
 from tests.support.manifests import outdated, record_of
@@ -141,9 +141,11 @@ async def test_status_names_the_leader_only_while_there_is_one(world, pair):
     assert (await operations.status(world.cluster, NAMESPACE, world.clock.now())).leader == ""
 
 
-async def test_a_dry_run_takes_no_lease(world, embed):
+async def test_a_dry_run_takes_no_lease_and_starts_no_command(world):
     world.add(pool(), node("idle"))
-    reconciler = embed(settings={"leader_elect": True, "dry_run": True})
-    with anyio.move_on_after(60):
-        await reconciler.run()
+    reconciler = await world.start(Settings(leader_elect=True, dry_run=True))
+    await world.advance(60)
+    assert reconciler.statistics().would_remove == 1
+    assert not reconciler.statistics().failures
+    assert not world.commands
     assert {call.verb for call in world.client.faults.calls} <= {"get", "list"}

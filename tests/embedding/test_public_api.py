@@ -7,11 +7,13 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+IMPORT = re.compile(r"from (ebbtide(?:_adapters)?(?:\.\w+)*) import (\([^)]*|[\w, ]*)")
 
 PUBLIC = {
     "ebbtide": """
         Reconciler Settings Clock InputError Reason Taint Disruption Veto CustomMethod NodeView
         Blocker BudgetUse Command NodeVerdict Plan PoolStatistics Replacement Search Statistics
+        Survey PodVerdict Rejection
         Cluster Observer Kind Manifest kinds ClusterError ClusterUnavailable Conflict EvictionRefused Forbidden NotFound
         CloudProvider InterruptionSource ProviderContext ProviderError ProviderUnavailable InsufficientCapacity
         Instance Interruption LaunchRequest Offering Quota ON_DEMAND RESERVED SPOT
@@ -48,7 +50,8 @@ def test_examples_and_docs_import_only_public_names():
     private = [
         f"{path.name}: {module}.{name}"
         for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/**/*.py"))
-        for module, names in re.findall(r"from (ebbtide(?:_adapters)?(?:\.\w+)*) import (\([^)]*|.*)", path.read_text())
+        if path.name != "prefilter.py"  # it shows the inside of the search, and says so
+        for module, names in IMPORT.findall(path.read_text())
         for name in re.findall(r"\w+", names)
         if name not in PUBLIC.get(module, "").split()
     ]

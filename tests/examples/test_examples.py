@@ -83,7 +83,8 @@ def test_one_fastapi_worker_leads_and_the_other_can_pause_it_and_take_over(plane
     leader.stop(signal.SIGTERM)
     assert "Application shutdown complete" in leader.log()
 
-    standby.wait_until(lambda: '"Paused"' in standby.get("/metrics").text)
+    standby.wait_until(lambda: leads(standby))
     assert standby.request("DELETE", "/pause").is_success
     standby.wait_until(lambda: not plane.names(kinds.NODE))
     assert standby.get("/healthz").is_success
+    assert "emptiness" in standby.get("/metrics").text

@@ -26,7 +26,8 @@ class Daemon:
     def request(self, method, path):
         """Asks the loopback port that the log names."""
         port = self.wait_until(lambda: re.search(r" on (?:http://)?127\.0\.0\.1:(\d+)", self.log()))[1]
-        return httpx.request(method, f"http://127.0.0.1:{port}{path}", timeout=30, trust_env=False)
+        # Plain HTTP needs no certificates, and loading them would cost far more than the request.
+        return httpx.request(method, f"http://127.0.0.1:{port}{path}", timeout=30, trust_env=False, verify=False)
 
     def wait_until(self, condition):
         """Fails, showing the log, also as soon as the process ends."""
