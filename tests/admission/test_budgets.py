@@ -223,3 +223,12 @@ async def test_a_node_that_falls_sick_takes_the_budget_and_gives_it_back_on_reco
     assert not tainted_at(world)
     world.cluster.set_node_ready("flaky", True)
     await world.until(lambda: "a" not in world.nodes, within=MINUTE)
+
+
+@pytest.mark.ebbtide
+async def test_a_sick_node_that_holds_the_whole_budget_is_consolidated_first(world):
+    world.add(pool(budgets=[{"nodes": "1"}]), node("a"), node("sick", ready=False), spare())
+    world.add(deployment("web", ["a"]), deployment("api", ["sick"]))
+    await world.start()
+    await world.settle()
+    assert list(tainted_at(world)) == ["sick", "a"]

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
 import anyio
+import anyio.lowlevel
 
 from ebbtide.model.budget import Reason
 
@@ -35,6 +36,9 @@ async def objection(vetoes: Sequence[Veto], disruption: Disruption, timeout: flo
                     return f"vetoed: {answer}"
         except TimeoutError:
             return "a veto did not answer in time"
+        except anyio.get_cancelled_exc_class():
+            await anyio.lowlevel.checkpoint_if_cancelled()  # otherwise it awaited something that its host cancelled
+            return "a veto was cancelled"
         except Exception as error:
             log.exception("a veto failed", extra={"node": disruption.node})
             return f"a veto failed: {error!r}"
