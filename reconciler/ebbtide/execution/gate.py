@@ -251,7 +251,7 @@ class Gate:
             await self._api.once(call)
         except ClusterError as error:
             request.sent, request.failures = False, request.failures + 1
-            request.not_before = self._clock.now() + self._api.retrier.backoff(request.failures)
+            request.not_before = self._next_attempt(request)
             request.ticket.refusal = f"pod {request.pod.key} cannot be evicted: {error}"
             if not isinstance(error, ClusterUnavailable):
                 self._landing.flights.pop(request.pod.uid, None)
@@ -261,6 +261,12 @@ class Gate:
             return None
         finally:
             self._state.topics.notify()
+
+    def _next_attempt(self, request: _Request) -> float:
+        """Backing off must not cost the pod any of its grace period."""
+        now, deadline = self._clock.now(), request.ticket.deadline or math.inf
+        overdue_at = deadline - grace_for(self._settings, request.pod)
+        return min(now + self._api.retrier.backoff(request.failures), overdue_at if overdue_at > now else math.inf)
 
 
 def _eviction(pod: Pod, grace: int) -> _Call:

@@ -1,0 +1,68 @@
+"""Version 1 of our annotations, as literal text. Running clusters hold it, so a later release must still read it."""
+
+import pytest
+
+from ebbtide.model import keys
+from ebbtide.model.budget import Reason
+from ebbtide.model.offering import Offering
+from ebbtide.model.outcome import Replacement
+from ebbtide.model.record import Handover, Launched, Phase, Record, read_handover, read_launched, read_record
+from ebbtide.model.selectors import Taint
+from ebbtide_adapters.testing import NOW, deployment
+from tests.execution.scenes import drift_pool, outdated
+
+COMMAND = (
+    '{"version":1,"id":"c0ffee","method":"drift","reason":"Drifted","nodes":["old"],"replacements":[{'
+    '"token":"ebb-c0ffee-1","pool":"default","instanceType":"large","zone":"zone-b","capacityType":"on-demand",'
+    '"group":"","price":0.4,"allocatable":{"cpu":8000,"memory":34359738368,"pods":110},'
+    '"labels":{"example.com/image":"new"}}],"phase":"launching","started":"2026-03-04T11:59:00Z",'
+    '"phaseSince":"2026-03-04T11:59:50Z","drainSince":"2026-03-04T11:59:10Z","progress":"2026-03-04T11:59:20Z",'
+    '"saving":-0.2,"rescues":1}'
+)
+LAUNCHED = '{"version":1,"token":"ebb-c0ffee-1","templateHash":"abc"}'
+HANDOVER = '{"version":1,"replicaSet":"web-r1","templateHash":"r1","since":"2026-03-04T12:00:00Z"}'
+
+
+def test_the_record_of_a_command():
+    machine = Offering("large", "zone-b", "on-demand", 0.4, {"cpu": 8000, "memory": 32 * 2**30, "pods": 110})
+    record = Record(
+        id="c0ffee",
+        method="drift",
+        reason=Reason.DRIFTED,
+        nodes=("old",),
+        replacements=(Replacement("ebb-c0ffee-1", "default", machine, {"example.com/image": "new"}),),
+        phase=Phase.LAUNCHING,
+        started=NOW - 60,
+        phase_since=NOW - 10,
+        drain_since=NOW - 50,
+        progress=NOW - 40,
+        saving=-0.2,
+        rescues=1,
+    )
+    assert record.encode() == COMMAND
+    assert read_record({"ebbtide.dev/command": COMMAND}) == record
+
+
+def test_the_names_of_the_phases():
+    assert list(Phase) == ["launching", "draining", "terminating", "rolling-back"]
+
+
+def test_the_note_on_a_launched_node():
+    assert Launched("ebb-c0ffee-1", "abc").encode() == LAUNCHED
+    assert read_launched({"ebbtide.dev/launched": LAUNCHED}) == Launched("ebb-c0ffee-1", "abc")
+
+
+def test_the_note_on_a_detached_pod():
+    assert keys.HANDOVER == "ebbtide.dev/handover"
+    assert Handover("web-r1", "r1", NOW).encode() == HANDOVER
+    assert read_handover(HANDOVER) == Handover("web-r1", "r1", NOW)
+
+
+@pytest.mark.ebbtide
+async def test_a_command_is_carried_out_from_its_text_alone(world):
+    marks = {"annotations": {"ebbtide.dev/command": COMMAND}, "taints": [Taint("ebbtide.dev/disrupted", "NoSchedule")]}
+    world.add(drift_pool(), outdated("old", **marks), deployment("web", ["old"]))
+    await world.start()
+    await world.settle()
+    assert [(span.command.id, span.outcome) for span in world.commands.values()] == [("c0ffee", "finished")]
+    assert [instance.token for instance in await world.provider.instances()] == ["ebb-c0ffee-1"]
