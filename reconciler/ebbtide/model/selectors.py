@@ -60,6 +60,13 @@ def _as_text(value: object) -> str:
     return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
+def text_at(manifest: Manifest, field: str) -> str:
+    """A field that holds a name. Empty if it is absent."""
+    if isinstance(value := manifest.get(field), list | dict):
+        raise InputError("must be text", field=field)
+    return _as_text(value)
+
+
 def equalities(labels: Manifest | None) -> Selector:
     return tuple(Requirement(key, "In", (value,)) for key, value in sorted(parse_labels(labels).items()))
 

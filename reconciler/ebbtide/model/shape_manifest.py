@@ -17,6 +17,7 @@ from ebbtide.model.selectors import (
     parse_node_terms,
     parse_selector,
     parse_tolerations,
+    text_at,
 )
 from ebbtide.model.storage import MIGRATED, read_claim_spec
 
@@ -146,7 +147,7 @@ def _host_ports(spec: Manifest) -> Iterator[HostPort]:
         for port in container.get("ports") or ():
             number = int(port.get("hostPort") or (port.get("containerPort", 0) if spec.get("hostNetwork") else 0))
             if number > 0:
-                yield HostPort(port.get("protocol") or "TCP", number, port.get("hostIP") or "0.0.0.0")
+                yield HostPort(text_at(port, "protocol") or "TCP", number, text_at(port, "hostIP") or "0.0.0.0")
 
 
 def _inline_disks(volumes: list[Manifest] | tuple[()]) -> Iterator[InlineDisk]:

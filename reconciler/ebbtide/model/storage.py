@@ -8,11 +8,12 @@ from ebbtide.model.selectors import (
     ANY_NODE,
     Labels,
     NodeTerm,
-    Requirement,
     Selector,
     parse_labels,
     parse_node_terms,
+    parse_requirements,
     parse_selector,
+    text_at,
 )
 from ebbtide.model.units import parse_quantity
 
@@ -33,7 +34,7 @@ _CLASS_ANNOTATION = "volume.beta.kubernetes.io/storage-class"
 
 
 class ClaimSpec(NamedTuple):
-    storage_class: str | None
+    storage_class: str
     size: int
     modes: tuple[str, ...]
     block: bool = False
@@ -83,7 +84,7 @@ class Attachment(NamedTuple):
 def read_claim_spec(spec: Manifest, annotations: Manifest | None = None) -> ClaimSpec:
     size = (spec.get("capacity") or (spec.get("resources") or {}).get("requests") or {}).get("storage", 0)
     return ClaimSpec(
-        storage_class=(annotations or {}).get(_CLASS_ANNOTATION, spec.get("storageClassName")),
+        storage_class=text_at(annotations or {}, _CLASS_ANNOTATION) or text_at(spec, "storageClassName"),
         size=parse_quantity("storage", size),
         modes=tuple(spec.get("accessModes") or ()),
         block=spec.get("volumeMode") == "Block",
@@ -95,7 +96,7 @@ def read_volume_claim(manifest: Manifest) -> VolumeClaim:
     meta, phase = manifest["metadata"], (manifest.get("status") or {}).get("phase")
     annotations, spec = meta.get("annotations") or {}, manifest["spec"]
     with reading("spec"):
-        volume = spec.get("volumeName") or ""
+        volume = text_at(spec, "volumeName")
         defect = (
             "is being deleted" if meta.get("deletionTimestamp") else "has lost its volume" if phase == "Lost" else ""
         )
@@ -105,7 +106,7 @@ def read_volume_claim(manifest: Manifest) -> VolumeClaim:
             spec=read_claim_spec(spec, annotations),
             volume=volume,
             defect=defect,
-            selected_node=annotations.get("volume.kubernetes.io/selected-node", ""),
+            selected_node=text_at(annotations, "volume.kubernetes.io/selected-node"),
             owner_uid=next((o.get("uid", "") for o in meta.get("ownerReferences") or () if o.get("controller")), ""),
         )
 
@@ -115,10 +116,10 @@ def read_volume(manifest: Manifest) -> Volume:
     with reading("spec"):
         driver = handle = ""
         if csi := spec.get("csi"):
-            driver, handle = csi["driver"], csi.get("volumeHandle") or meta["name"]
+            driver, handle = str(csi["driver"]), text_at(csi, "volumeHandle") or meta["name"]
         for source, (name, field) in MIGRATED.items():
             if source in spec:
-                driver, handle = name, spec[source].get(field) or meta["name"]
+                driver, handle = name, text_at(spec[source], field) or meta["name"]
         claim = spec.get("claimRef")
         phase = (manifest.get("status") or {}).get("phase", "Available")
         return Volume(
@@ -146,10 +147,10 @@ def _volume_terms(required: Manifest | None) -> tuple[NodeTerm, ...] | None:
 def read_storage_class(manifest: Manifest) -> StorageClass:
     with reading("allowedTopologies"):
         topologies = tuple(
-            NodeTerm(tuple(Requirement(e["key"], "In", tuple(e["values"])) for e in term["matchLabelExpressions"]))
+            NodeTerm(parse_requirements(entry | {"operator": "In"} for entry in term["matchLabelExpressions"]))
             for term in manifest.get("allowedTopologies") or ()
         )
-    provisioner = manifest.get("provisioner") or ""
+    provisioner = text_at(manifest, "provisioner")
     return StorageClass(
         "" if provisioner == "kubernetes.io/no-provisioner" else _MIGRATED_PROVISIONERS.get(provisioner, provisioner),
         manifest.get("volumeBindingMode") == "WaitForFirstConsumer",
@@ -178,4 +179,4 @@ def read_attach_limits(csi_node: Manifest) -> dict[str, int]:
 def read_attachment(manifest: Manifest) -> Attachment:
     with reading("spec"):
         spec = manifest["spec"]
-        return Attachment(spec["nodeName"], (spec.get("source") or {}).get("persistentVolumeName") or "")
+        return Attachment(text_at(spec, "nodeName"), text_at(spec.get("source") or {}, "persistentVolumeName"))

@@ -34,7 +34,7 @@ def volume_rules(layout: Layout, pod: Pod) -> list[Rule]:
             continue
         if "ReadWriteOncePod" in claim.spec.modes and any(uid != pod.uid for _, uid in layout.index.users[name]):
             rules.append(nowhere("VolumeRestrictions", f"another pod uses the ReadWriteOncePod claim {name}"))
-        storage_class = facts.classes.data.get(claim.spec.storage_class or "")
+        storage_class = facts.classes.data.get(claim.spec.storage_class)
         if claim.volume:
             rules += _bound_rules(name, claim.volume, facts.volumes.data.get(claim.volume))
         elif storage_class is None or not storage_class.waits_for_pod:
@@ -77,7 +77,7 @@ def _unbound_rules(layout: Layout, claims: dict[str, VolumeClaim], *, moving: bo
 
 def _successors_claim(facts: Facts, current: VolumeClaim | None, template: ClaimSpec) -> VolumeClaim:
     spec = current.spec if current else template
-    storage_class = facts.classes.data.get(spec.storage_class or "")
+    storage_class = facts.classes.data.get(spec.storage_class)
     volume = facts.volumes.data.get(current.volume) if current else None
     if storage_class and not storage_class.waits_for_pod and volume and volume.terms is None:
         return VolumeClaim(spec, volume.name)  # provisioned at once, and reachable from anywhere like the present one
@@ -134,7 +134,7 @@ def _free_volumes(facts: Facts, name: str, claim: VolumeClaim) -> list[Volume]:
 
 
 def _provisioning_terms(facts: Facts, claim: VolumeClaim) -> list[NodeTerm]:
-    storage_class = facts.classes.data[claim.spec.storage_class or ""]
+    storage_class = facts.classes.data[claim.spec.storage_class]
     if not storage_class.provisioner:
         return []
     names = (Requirement("metadata.name", "In", (claim.selected_node,)),) if claim.selected_node else ANY_NODE.names
@@ -171,7 +171,7 @@ def _handles(facts: Facts, shape: Shape, claims: dict[str, VolumeClaim | None]) 
     for name, claim in claims.items():
         if claim and (volume := facts.volumes.data.get(claim.volume)):
             found.add((volume.driver, volume.handle))
-        elif claim and (storage_class := facts.classes.data.get(claim.spec.storage_class or "")):
+        elif claim and (storage_class := facts.classes.data.get(claim.spec.storage_class)):
             found.add((storage_class.provisioner, name))
     return found
 
