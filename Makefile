@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 # Most modules of the dependencies are never imported, so they are compiled on first use.
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile --editable
 
-.PHONY: faults demo test agreement lint format setup
+.PHONY: faults demo test agreement bench lint format setup
 
 demo: $(INSTALLED)
 	$(BIN)/ebbtide simulate -f examples/demo/cluster.yaml --catalog examples/demo/catalog.csv
@@ -20,6 +20,9 @@ agreement: $(INSTALLED)-dev
 SEEDS ?= 0 4999
 faults: $(INSTALLED)-dev
 	$(BIN)/python -m tests.faults.simulation $(SEEDS)
+
+bench: $(INSTALLED)-dev
+	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: $(INSTALLED)-dev
 	$(BIN)/ruff check .
