@@ -11,11 +11,10 @@ from ebbtide.model.node import Node
 from ebbtide.model.proposal import Rank
 from ebbtide.policy.blockers import is_empty
 from ebbtide.policy.workshop import Workshop
+from ebbtide.policy.worth import is_small
 from ebbtide.scheduling.work import Work
 
 _REASON = Reason.UNDERUTILIZED
-_SMALL_CLUSTER = 12
-"""Up to this many nodes, sums say too little, and batches are tried out directly."""
 _SOON = 120.0
 """A node that will be a candidate within this time is part of the blueprint already."""
 _SETTLING = 180.0
@@ -57,12 +56,12 @@ class MultiNode:
         blueprint = yield from draw_blueprint(workshop, drawn, round.state.surplus)
         surplus.difference_update(ready, soon)
         surplus.update(blueprint.surplus)
-        small = len(round.state.nodes) <= _SMALL_CLUSTER
-        regrouping = Regrouping(round, workshop, room, blueprint.waste, self._stuck, thrifty=not small)
-        if small:
+        regrouping = Regrouping(round, workshop, room, blueprint.waste, self._stuck)
+        if is_small(round.state):  # sums say too little here, so batches are tried out directly
             yield from regrouping.explore(ready.values(), surplus)
         else:
             doomed = sorted((ready[n] for n in blueprint.surplus if n in ready), key=lambda n: n.name in self._tried)
+            yield from regrouping.launch_first(doomed, blueprint.lacking)
             left = yield from self._delete(round, workshop, room, doomed, surplus)
             yield from regrouping.replace(left, surplus)
         if not (round.offered or round.waiting or self._is_settling(round)):

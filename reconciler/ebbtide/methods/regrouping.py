@@ -1,6 +1,7 @@
 """Replaces M nodes by N machines, where N may be none."""
 
 import math
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import combinations, islice
 from random import Random
@@ -14,48 +15,72 @@ from ebbtide.policy.workshop import Solution, Workshop
 from ebbtide.scheduling.market import typical_price
 from ebbtide.scheduling.work import Work
 
-import os
 _FEW_ENOUGH_TO_TRY_ALL = 6
-_TRIES_AMONG_MANY, _TRIES_AMONG_FEW = 4, int(os.environ.get("T2", 24))
+_TRIES_AMONG_MANY, _TRIES_AMONG_FEW = 4, 24
 _MANY = 4 * MOST_NODES
+_WORTH_A_HEAD_START = 3
+"""Fewer nodes than this would give a small machine, which fills badly."""
 
 
 class Regrouping:
-    """If `thrifty`, a batch must pay for each pod that it moves: a large cluster never runs out of small gains."""
-
-    def __init__(
-        self, round: Round, workshop: Workshop, room: Room, waste: Mapping[str, float], stuck: set[str], *, thrifty: bool
-    ) -> None:
+    def __init__(self, round: Round, workshop: Workshop, room: Room, waste: Mapping[str, float], stuck: set[str]):
         self._round, self._workshop, self._room, self._waste, self._stuck = round, workshop, room, waste, stuck
-        self._least_gain = 0.0 if thrifty else -math.inf
+
+    def launch_first(self, nodes: Iterable[Node], lacking: float) -> Work[None]:
+        """Launch what the end state lacks while batches are large, and before the other nodes are full.
+
+        Large machines lose least to daemons and gaps, and are the last to have room for large pods.
+        """
+        layout = self._workshop.stage.layout
+        while True:
+            line, batch = (yield from self._by_zone(nodes)), []
+            for node in self._room.batch(node for node in line if node.zone == line[0].zone):
+                pods = sum(pod.needs_a_place for pod in layout.pods[layout.table.row_of[node.name]])
+                if pods <= lacking:
+                    batch.append(node)
+                    lacking -= pods
+            if len(batch) < _WORTH_A_HEAD_START or not (yield from self._take(batch, self._round.state.nodes)):
+                return
 
     def replace(self, nodes: Iterable[Node], avoiding: Collection[str]) -> Work[None]:
         """Nodes that the blueprint gives up go in full batches, onto machines sized for the next batches too."""
-        line = self._in_line(nodes)
+        line = yield from self._by_zone(nodes)
         while (batch := self._room.batch(line)) and (following := self._room.following(batch, line)):
-            solution = yield from self._try(batch, avoiding, following)
-            if solution.works and self._gain(batch, solution) > self._least_gain:
-                yield from self._round.settle(self._workshop, self._offer(batch, solution), self._room)
-            elif not solution.hopeless:
+            if not (yield from self._take(batch, avoiding, following)):
                 break
-            line = self._in_line(line)
+            line = yield from self._by_zone(line)
         yield from self.explore(line, avoiding)
+
+    def _take(self, batch: Sequence[Node], avoiding: Collection[str], following: Sequence[Node] = ()) -> Work[bool]:
+        solution = yield from self._try(batch, avoiding, following)
+        if solution.works:
+            yield from self._round.settle(self._workshop, self._offer(batch, solution), self._room)
+        return solution.works
 
     def explore(self, nodes: Iterable[Node], avoiding: Collection[str]) -> Work[None]:
         """Propose the batch that gains most, then the best of the rest, until the budget is full or nothing gains."""
-        line = self._in_line(nodes)
+        line = yield from self._in_line(nodes)
         while self._room.batch(line):
             stuck = len(self._stuck)
             if best := (yield from self._best_batch(line, avoiding)):
                 yield from self._round.settle(self._workshop, best, self._room)
             elif len(self._stuck) == stuck:
                 return
-            line = self._in_line(line)
-            yield 3 * len(line)
+            line = yield from self._in_line(line)
 
-    def _in_line(self, nodes: Iterable[Node]) -> list[Node]:
-        free = (node for node in nodes if node.name not in self._stuck and self._workshop.stage.is_untouched(node.name))
-        return sorted(free, key=lambda node: (-self._waste.get(node.name, 0.0), node.name))
+    def _by_zone(self, nodes: Iterable[Node]) -> Work[list[Node]]:
+        """A batch from one zone needs machines in that zone alone. The zone with the most nodes comes first."""
+        line = yield from self._in_line(nodes)
+        sizes = Counter(node.zone for node in line)
+        return sorted(line, key=lambda node: (-sizes[node.zone], node.zone))
+
+    def _in_line(self, nodes: Iterable[Node]) -> Work[list[Node]]:
+        free = []
+        for node in nodes:
+            yield 6
+            if node.name not in self._stuck and self._workshop.stage.is_untouched(node.name):
+                free.append((-self._waste.get(node.name, 0.0), node.name, node))
+        return [node for *_, node in sorted(free)]
 
     def _try(self, batch: Sequence[Node], avoiding: Collection[str], following: Sequence[Node] = ()) -> Work[Solution]:
         self._round.last_batch = len(batch)
@@ -69,7 +94,7 @@ class Regrouping:
 
     def _best_batch(self, line: list[Node], avoiding: Collection[str]) -> Work[Proposal | None]:
         """The best so far is in the queue at every moment, where a deadline leaves it."""
-        best, most = None, self._least_gain
+        best, most = None, -math.inf
         if len(line) <= _FEW_ENOUGH_TO_TRY_ALL:  # these are the last, so any of them may as well stay
             avoiding = set(avoiding).difference(node.name for node in line)
         seen: set[frozenset[str]] = set()

@@ -1,6 +1,5 @@
 """What drift, expiration, repair and a host's methods share: nodes that must go whether or not it saves."""
 
-from collections import Counter
 from collections.abc import Mapping
 
 from ebbtide.methods.method import Round
@@ -45,7 +44,7 @@ def replace_nodes(round: Round, due: Due, reason: Reason, rank: Rank, rank_if_em
                 proposal = round.offer(reason, own_rank, batch, solution, detail=due[head.name][1])
                 yield from round.settle(workshop, proposal, room)
             elif len(batch) > 1:  # limits, stock or one stubborn pod: smaller batches find out which
-                most = len(batch) // 2
+                most = (len(batch) + 1) // 2
                 continue
             else:
                 most = MOST_NODES
@@ -57,11 +56,7 @@ def replace_nodes(round: Round, due: Due, reason: Reason, rank: Rank, rank_if_em
 def _in_line(round: Round, nodes: list[Node], due: Due, empty: set[str]) -> list[Node]:
     """Empty nodes first, so that no pod moves twice; then the longest due.
 
-    Among equals the zones take turns, or the last zone would need machines while the others had room to spare.
+    Among equals the zones go one by one, since a batch from one zone needs machines in that zone alone.
     """
-    in_zone, turns = Counter[str](), {}
-    for node in sorted(nodes, key=lambda node: node.name, reverse=True):
-        in_zone[node.zone] += 1
-        turns[node.name] = -in_zone[node.zone]
     own = round.settings.own_node
-    return sorted(nodes, key=lambda n: (n.name == own, n.name not in empty, n.ready, due[n.name][0], turns[n.name], n.name))
+    return sorted(nodes, key=lambda n: (n.name == own, n.name not in empty, n.ready, due[n.name][0], n.zone, n.name))

@@ -17,8 +17,7 @@ MOST_PODS = 300
 
 _SLOW = 100.0
 """A command that has run this long is not waited for, to make up a full batch."""
-import os
-_WAVES_AHEAD = int(os.environ.get("AHEAD", 2))
+_WAVES_AHEAD = 2
 
 
 class Room:
@@ -28,6 +27,8 @@ class Room:
         self._state, self._reason = state, reason
         self.changes_at = math.inf
         self._singly: Counter[str] = Counter()
+        self._sick_only: set[str] = set()
+        """Pools whose budget is held by their sick nodes, so that only those can go."""
         self._together: Counter[str] = Counter()
         self._beyond: dict[str, int] = {}
         """By pool: how many of the nodes in line have a place in the budget or on a machine already."""
@@ -39,9 +40,12 @@ class Room:
         for name, pool in state.fleet.pools.items():
             allowed, members = allowance(state, settings, pool, reason, taking=sick), len(state.fleet.members(name))
             free, window = int(min(members, allowed.remaining)), int(min(members, max(allowed.remaining, allowed.soon)))
+            window = free if state.offline or settings.dry_run else window  # there, nothing comes next
             oldest = min((d.since for d in state.commitments.departures.values() if d.pool == name), default=math.inf)
             slow_at = oldest + _SLOW
             self.changes_at = min(self.changes_at, allowed.changes_at, slow_at if slow_at > now else math.inf)
+            if sick and not (strict := allowance(state, settings, pool, reason)).remaining and not strict.soon:
+                self._sick_only.add(name)
             self._singly[name] = window - queued[name]
             # Machines are chosen best for a full batch, and once those already launched can be counted on.
             together = (free if name in booting or slow_at <= now else window) - queued[name]
@@ -56,7 +60,8 @@ class Room:
 
     def members(self) -> list[Node]:
         """Of the pools that have room."""
-        return [node for pool, left in self._singly.items() if left > 0 for node in self._state.fleet.members(pool)]
+        fleet, pools = self._state.fleet, [pool for pool, left in self._singly.items() if left > 0]
+        return [n for pool in pools for n in fleet.members(pool) if not (n.ready and pool in self._sick_only)]
 
     def has_place_for(self, node: Node) -> bool:
         return self._singly[self._pool(node)] > 0
@@ -88,7 +93,9 @@ class Room:
         """
         name = self._pool(batch[0])
         pool = self._state.fleet.pools.get(name)
-        if pool is None or any(budget.covers(self._reason) and (budget.per or budget.window) for budget in pool.budgets):
+        if pool is None or any(
+            budget.covers(self._reason) and (budget.per or budget.window) for budget in pool.budgets
+        ):
             return []
         line = [node for node in line if self._pool(node) == name]
         start = max(self._beyond[name], len(batch))

@@ -9,6 +9,8 @@ from ebbtide.policy.worth import disruption_cost
 from ebbtide.scheduling.market import typical_price
 from ebbtide.scheduling.work import Work
 
+_REASON = Reason.UNDERUTILIZED
+
 
 class SingleNode:
     name = "single-node"
@@ -24,23 +26,27 @@ class SingleNode:
 
     def _search(self, round: Round) -> Work[None]:
         state = round.state
-        if round.waiting or not (room := round.room(Reason.UNDERUTILIZED)):
+        if round.waiting or not (room := round.room(_REASON)):
             return
-        ranked: list[tuple[bool, bool, float, str, Node]] = []
+        ranked: list[tuple[bool, float, str, Node]] = []
+        in_flux = {state.fleet.pool_names(node) for node in filter(None, map(state.nodes.get, state.surplus))}
         for node in room.members():
             yield 20
-            if not is_empty(pods := state.occupancy.pods_on(node.name)):
+            is_to_be_filled = node.name not in state.surplus and state.fleet.pool_names(node) in in_flux
+            if not is_to_be_filled and not is_empty(pods := state.occupancy.pods_on(node.name)):
                 promise = (state.fleet.price(node) or typical_price(node.allocatable)) / disruption_cost(pods)
-                ranked.append((node.name in self._tried, node.name not in state.surplus, -promise, node.name, node))
-        workshop = None
+                ranked.append((node.name in self._tried, -promise, node.name, node))
+        workshop, served = None, set()
         for *_, node in sorted(ranked):
-            if not room.has_place_for(node) or (yield from round.obstacle(node, Reason.UNDERUTILIZED)):
+            yield 2
+            pools = state.fleet.pool_names(node)
+            if pools in served or not room.has_place_for(node) or (yield from round.obstacle(node, _REASON)):
                 continue
             workshop = workshop or (yield from round.workshop())
             round.last_batch = 1
             self._tried.add(node.name)
             if workshop.stage.is_untouched(node.name):
-                solution = yield from workshop.consolidate([node])
+                solution = yield from workshop.consolidate([node], avoiding=state.surplus)
                 if solution.works:
-                    proposal = round.offer(Reason.UNDERUTILIZED, Rank.SINGLE_NODE, [node], solution)
-                    yield from round.settle(workshop, proposal, room)
+                    yield from round.settle(workshop, round.offer(_REASON, Rank.SINGLE_NODE, [node], solution), room)
+                    served |= {pools} & in_flux  # it will give way there, so one is enough to keep its turn

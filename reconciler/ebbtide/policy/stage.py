@@ -8,14 +8,14 @@ from ebbtide.model.outcome import Replacement
 from ebbtide.model.pod import Pod, Shape
 from ebbtide.policy.availability import surges
 from ebbtide.policy.drain_groups import drain_group
-from ebbtide.scheduling.market import daemons_for, planned_node
+from ebbtide.scheduling.market import Market, daemons_for, planned_node
 from ebbtide.scheduling.rehearsal import Move, Rehearsal, in_eviction_order, rehearse
 from ebbtide.scheduling.work import Work
 from ebbtide.settings import Settings
 from ebbtide.state.cluster import ClusterState
 from ebbtide.state.conditions import drain_sign
 from ebbtide.state.layout import Layout
-from ebbtide.state.node_table import Mask, NodeTable
+from ebbtide.state.node_table import Mask
 
 
 def closed_nodes(state: ClusterState) -> set[str]:
@@ -55,6 +55,10 @@ class Stage:
         mask[: len(self._open)] &= self._open
         mask[len(self._open) :] = False
         return mask
+
+    def lasting_rows(self) -> Mask:
+        """Where pods may be planned to land once the machines on their way have come."""
+        return (self.open_rows() | mask_without(self.layout, self.state.nodes)) & ~self.layout.leaving
 
     def reopen(self, names: Iterable[str]) -> None:
         row_of = self.layout.table.row_of
@@ -129,7 +133,7 @@ class Stage:
         *,
         avoiding: Iterable[str] = (),
         seed: int = 0,
-        shop: NodeTable | None = None,
+        shop: Market | None = None,
     ) -> Work[tuple[Rehearsal, dict[str, str]]]:
         """Rehearse, and undo. Returns the outcome and the placements. Without a `shop` the first failure ends it."""
         with self.layout.trial():

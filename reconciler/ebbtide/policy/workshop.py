@@ -73,10 +73,17 @@ class Workshop:
         yield from self.stage.assume(nodes, replacements, placements)
 
     def consolidate(
-        self, nodes: Sequence[Node], *, avoiding: Collection[str] = (), launch: bool = True, following: Sequence[Node] = ()
+        self,
+        nodes: Sequence[Node],
+        *,
+        avoiding: Collection[str] = (),
+        launch: bool = True,
+        following: Sequence[Node] = (),
     ) -> Work[Solution]:
         """Like `relocate`, and it must pay."""
-        solution = yield from self.relocate(nodes, Reason.UNDERUTILIZED, avoiding=avoiding, launch=launch, following=following)
+        solution = yield from self.relocate(
+            nodes, Reason.UNDERUTILIZED, avoiding=avoiding, launch=launch, following=following
+        )
         if solution.works:
             totals, saved = (yield from self._balanced_totals()), saving(self._state, nodes, solution.replacements)
             solution.objection = balance_blocker(self._state, nodes, saved, totals)
@@ -153,7 +160,7 @@ class Workshop:
         solution = Solution(replacements, objection=self._too_dear(job, replacements), bins=bins)
         if solution.objection:
             return solution, []
-        names, shop = [node.name for node in job.nodes], self.market.table if job.purse else None
+        names, shop = [node.name for node in job.nodes], self.market if job.purse else None
         for seed in range(2):
             outcome, solution.placements = yield from self.stage.try_out(
                 names, job.moves, replacements, avoiding=job.avoiding, seed=seed, shop=shop
@@ -176,7 +183,9 @@ class Workshop:
             options = [others]
             if shrink:
                 suitable = np.logical_and.reduce([want.suitable for want in spare.wants])
-                landed = [Want(m.pod, suitable) for m in job.moves if solution.placements[m.pod.key] == f"trial-{index}"]
+                landed = [
+                    Want(m.pod, suitable) for m in job.moves if solution.placements[m.pod.key] == f"trial-{index}"
+                ]
                 usable = holds(self.market, landed) & suitable & job.purse.affordable(row for row, _ in others)
                 row = int(np.where(usable, price, np.inf).argmin())
                 if usable[row] and price[row] < price[spare.row]:
@@ -201,7 +210,9 @@ class Workshop:
             refills = market.column([short <= set(machine.offering.refills) for machine in market.machines]) > 0
             usable = purse.affordable(row for row, _ in bins) & market.of_pool(pool.name) & refills
             pods = [move.pod for move in self.stage.moves_from([node.name])]
-            roomy = usable & holds(market, [Want(p, Fit(self.stage.layout, p).by_labels(market.table)) for p in pods])
+            roomy = usable & holds(
+                market, [Want(p, Fit(self.stage.layout, p).machines(market.table, market.daemons)) for p in pods]
+            )
             if usable.any():
                 bins.append(Bin(int(np.where(roomy if roomy.any() else usable, market.price, np.inf).argmin()), ()))
         return bins

@@ -15,6 +15,7 @@ from ebbtide.settings import Settings
 from ebbtide.state.cluster import ClusterState
 
 _BALANCED_THRESHOLD = 0.5
+_SMALL_CLUSTER = 12
 
 
 def price_of(state: ClusterState, nodes: Iterable[Node]) -> float:
@@ -31,18 +32,26 @@ def price_blocker(
     if not replacements:
         return None
     price, saved = price_of(state, nodes), saving(state, nodes, replacements)
-    if saved > 1e-9 and saved >= settings.min_saving * price - 1e-9:
+    pods = sum(pod.needs_a_place for node in nodes for pod in state.occupancy.pods_on(node.name))
+    for_moves = 0.0 if is_small(state) else settings.move_cost * pods
+    if saved > 1e-9 and saved >= max(settings.min_saving * price, for_moves) - 1e-9:
         return None
     machines = " + ".join(replacement.offering.instance_type for replacement in replacements)
     if not price:
         detail = f"its pods need another node ({machines}), and its own price is unknown"
         return Blocker("NoPrice", detail, "add its type, zone and capacity type to the catalog")
-    detail = f"the cheapest replacement, {machines} at {price - saved:.4g}/h against {price:.4g}/h,"
-    if saved > 1e-9:
-        return Blocker(
-            "NoSaving", f"{detail} saves {saved / price:.1%}, below {settings.min_saving:.1%}", "lower --min-saving"
-        )
-    return Blocker("NoSaving", f"{detail} saves nothing", "lower its pods' requests, or allow cheaper instance types")
+    detail = f"the cheapest replacement, {machines} at {price - saved:.4g}/h against {price:.4g}/h, saves"
+    if saved <= 1e-9:
+        return Blocker("NoSaving", f"{detail} nothing", "lower its pods' requests, or allow cheaper instance types")
+    if saved < settings.min_saving * price:
+        share = f"{saved / price:.1%}, below {settings.min_saving:.1%}"
+        return Blocker("NoSaving", f"{detail} {share}", "lower --min-saving")
+    return Blocker("NoSaving", f"{detail} less than {for_moves:.4g}/h for moving {pods} pods", "lower --move-cost")
+
+
+def is_small(state: ClusterState) -> bool:
+    """A small cluster soon runs out of small gains, so there they need not pay for each pod that they move."""
+    return len(state.nodes) <= _SMALL_CLUSTER
 
 
 def disruption_cost(pods: Iterable[Pod]) -> float:

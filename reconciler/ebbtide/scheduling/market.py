@@ -59,7 +59,7 @@ class Machine(NamedTuple):
 
 class Market:
     def __init__(self, machines: Sequence[Machine], table: NodeTable, daemons: Sequence[Pod]) -> None:
-        self.machines, self.table, self._daemons = machines, table, daemons
+        self.machines, self.table, self.daemons = machines, table, daemons
         self.priced = self.column([machine.offering.price is not None for machine in machines]) > 0
         self.price = self.column(
             [
@@ -77,7 +77,7 @@ class Market:
         """What is left for workloads beside the DaemonSets that would run on that very machine."""
         if resource not in self._room:
             room = self.column([machine.offering.allocatable.get(resource, 0) for machine in self.machines])
-            for daemon in self._daemons:
+            for daemon in self.daemons:
                 room -= node_mask(self.table, daemon.shape.rules) * daemon.shape.requests.get(resource, 0)
             self._room[resource] = np.maximum(room, 0)
         return self._room[resource]

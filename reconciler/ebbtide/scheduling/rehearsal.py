@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 from ebbtide.model.pod import Pod, Shape
 from ebbtide.scheduling.fit import Fit
+from ebbtide.scheduling.market import Market
+from ebbtide.scheduling.node_filters import node_mask
 from ebbtide.scheduling.scores import likeliest
 from ebbtide.scheduling.work import Work
 from ebbtide.state.layout import Layout
-from ebbtide.state.node_table import Mask, NodeTable
+from ebbtide.state.node_table import Mask
 
 PLACEMENT_COST = 110
 _FEW_CHOICES = 4
@@ -49,13 +51,19 @@ class Rehearsal:
     """Some pod had few nodes to choose from, so another throw of the dice might end differently."""
 
 
+def _suitable(fit: Fit, shop: Market) -> Mask:
+    """A pod whose partners have not moved yet suits no machine so far. They may well end up on the same one."""
+    suitable = fit.machines(shop.table, shop.daemons)
+    return node_mask(shop.table, fit.shape.rules) if fit.shape.affinity and not suitable.any() else suitable
+
+
 def rehearse(
     layout: Layout,
     moves: Sequence[Move],
     open_rows: Mask,
     chance: Random,
     *,
-    shop: NodeTable | None = None,
+    shop: Market | None = None,
     give_up: bool = False,
 ) -> Work[Rehearsal]:
     """Carries the moves out on the layout. A homeless pod stays where it is; with `give_up` the first ends it all."""
@@ -77,7 +85,7 @@ def rehearse(
                 result.placed.append((move, row))
                 result.close |= len(rows) < _FEW_CHOICES
                 continue
-            result.homeless.append((move, fit.by_labels(shop) if shop else None))
+            result.homeless.append((move, _suitable(fit, shop) if shop else None))
             if source is not None:
                 layout.add(pod, source)
             if give_up and not pod.shape.sociable:
