@@ -5,7 +5,8 @@ import pytest
 from ebbtide import Settings
 from ebbtide.model import keys, kinds
 from ebbtide.model.units import format_time
-from ebbtide_adapters.testing import NOW, daemonset, deployment, manifest, node, pool, requirement
+from ebbtide_adapters.fake.simulation import simulate
+from ebbtide_adapters.testing import NOW, catalog, daemonset, deployment, flatten, manifest, node, pool, requirement
 from tests.support.deciding import (
     HOUR,
     MINUTE,
@@ -21,6 +22,19 @@ from tests.support.deciding import (
 )
 
 ONE = [{"nodes": "1"}]
+
+
+def claim(name, hours):
+    drift = {
+        "type": "Drifted",
+        "status": "True",
+        "reason": "AMI",
+        "lastTransitionTime": format_time(NOW - hours * HOUR),
+    }
+    return manifest(kinds.NODE_CLAIM, name, status={"nodeName": name, "conditions": [drift]})
+
+
+CLAIMS = claim("a", 1), claim("b", 3), claim("c", 2)
 
 
 def drift_of(rules, labels=None, **options):
@@ -80,17 +94,7 @@ def test_a_template_does_not_drift_a_node_that_we_did_not_launch():
 
 
 def test_nodeclaims_say_which_nodes_are_drifted_and_for_how_long():
-    def claim(name, hours):
-        drift = {
-            "type": "Drifted",
-            "status": "True",
-            "reason": "AMI",
-            "lastTransitionTime": format_time(NOW - hours * HOUR),
-        }
-        return manifest(kinds.NODE_CLAIM, name, status={"nodeName": name, "conditions": [drift]})
-
-    claims = claim("a", 1), claim("b", 3), claim("c", 2)
-    decided = plan(pool(budgets=ONE), map(node, "abc"), claims, deployment("web", list("abc")))
+    decided = plan(pool(budgets=ONE), map(node, "abc"), CLAIMS, deployment("web", list("abc")))
     assert decided.going == {"b": "drift"}
     assert "AMI" in decided.commands[0].detail
 
@@ -182,3 +186,9 @@ async def test_the_scheduler_is_told_to_avoid_a_drifted_node_that_has_to_wait(wo
         (keys.OUTDATED, "PreferNoSchedule")
     ]
     assert not world.nodes["spare"]["spec"].get("taints")
+
+
+def test_a_simulation_keeps_the_order_that_nodeclaims_give():
+    objects = flatten(pool(budgets=ONE, consolidate_after="Never"), map(node, "abc"), CLAIMS)
+    run = simulate(objects, catalog(), Settings(), start=NOW, duration=MINUTE)
+    assert [span.command.nodes for span in run.commands] == [("b",), ("c",), ("a",)]

@@ -8,12 +8,13 @@ from ebbtide.model.selectors import Taint
 from ebbtide.model.units import format_time
 from ebbtide.ports import ProviderError
 from ebbtide_adapters.fake import Fault
-from ebbtide_adapters.testing import NOW, daemonset, deployment, manifest, node, pdb, pod, pool
+from ebbtide_adapters.testing import NOW, daemonset, deployment, manifest, node, pdb, pod, pool, statefulset
 from tests.support.deciding import (
     HOUR,
     MINUTE,
     PROTECTED,
     changed,
+    current,
     drifted,
     first,
     held_by,
@@ -234,3 +235,26 @@ async def test_without_a_listing_of_offerings_nodes_go_but_none_is_launched(worl
     await world.start()
     await world.settle()
     assert list(world.nodes) == ["big"]
+
+
+def test_a_node_that_a_commands_pods_are_to_land_on_stays():
+    decided = plan(rolling_pool(), drifted("old"), current("idle"), deployment("web", ["old"], cpu=3))
+    assert (decided.verdicts["old"].verdict, decided.codes("idle")) == ("goes", ["Expected"])
+
+
+def test_explain_simulates_only_the_nodes_that_it_is_asked_about():
+    objects = pool(), node("a", "small"), node("b", "small"), deployment("web", ["a", "b"], cpu=2)
+    decided = plan(objects, explain=["a"])
+    assert (decided.codes("a"), decided.codes("b")) == (["NoRoom", "NoSaving"], ["NotExamined"])
+
+
+@pytest.mark.ebbtide
+async def test_a_replacement_is_not_taken_for_empty_while_its_pods_are_slow_to_come(world):
+    world.add(rolling_pool(), drifted("old"), statefulset("db", ["old"], grace=300))
+    await world.start()
+    await world.until(lambda: world.timeline.evictions)
+    await world.advance(2 * MINUTE)
+    (new,) = world.nodes.keys() - {"old"}
+    assert held_by(world, new) == "Replacement"
+    await world.settle()
+    assert list(world.nodes) == [new]

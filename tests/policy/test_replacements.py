@@ -224,3 +224,12 @@ async def test_a_group_at_its_maximum_keeps_a_drifted_node_whose_pods_have_no_ro
     await world.settle()
     assert not world.timeline.events
     assert held_by(world, "a") == "NoRoom"
+
+
+def test_live_nodes_of_a_type_fill_the_gaps_in_the_catalog():
+    family, dongle = {"karpenter.k8s.aws/instance-family": "s"}, {"example.com/dongle": 1}
+    needy = deployment("web", ["a"], {"nodeSelector": family}, resources=dongle)
+    old = drifted("a", "large", labels=family, resources=dongle)
+    witness = spare("witness", "small", labels=family, resources=dongle, cordoned=True)
+    assert plan(rolling_pool(), old, needy).types == ["large"]
+    assert plan(rolling_pool(), old, needy, witness).types == ["small"]
