@@ -8,7 +8,7 @@ from ebbtide.model.outcome import Rejection
 from ebbtide.model.pod import HostPort, InlineDisk, Pod
 from ebbtide.model.units import format_quantity
 from ebbtide.scheduling.node_filters import ignores_our_taint, named_rows, node_mask, node_rejection
-from ebbtide.scheduling.rules import LabelRule, RowRule, Rule
+from ebbtide.scheduling.rules import RowRule, Rule
 from ebbtide.scheduling.topology import attraction_rules, attracts, repelling_keys, repulsion_rules, spread_rules
 from ebbtide.scheduling.volumes import volume_rules
 from ebbtide.state.layout import Layout
@@ -46,7 +46,7 @@ class Fit:
         if (named := named_rows(layout.table, shape.rules)) is not None:
             fitting = [row for row in named if (among is None or among[row]) and not self.rejection(row)]
             return np.array(fitting, dtype=np.intp)
-        mask = self.by_labels(layout.table)
+        mask = node_mask(layout.table, shape.rules).copy()
         if among is not None:
             mask &= among
         if not ignores_our_taint(shape.rules):
@@ -56,18 +56,13 @@ class Fit:
         if shape.ports or shape.disks:
             mask[list(self._clashing_rows())] = False
         for rule in self._rules:
+            if not isinstance(rule, RowRule):
+                mask &= rule.mask(layout.table)
+        for rule in self._rules:  # these ask node by node, so they get the fewest rows
             if isinstance(rule, RowRule):
                 for row in (mask & rule.suspects()).nonzero()[0].tolist():
                     mask[row] = not rule.objection(row)
         return mask.nonzero()[0]
-
-    def by_labels(self, table: NodeTable) -> Mask:
-        """The rows of any table, such as one of machines for sale, whose labels and taints suit the pod."""
-        mask = node_mask(table, self.shape.rules).copy()
-        for rule in self._rules:
-            if isinstance(rule, LabelRule):
-                mask &= rule.mask(table)
-        return mask
 
     def machines(self, table: NodeTable, daemons: Iterable[Pod]) -> Mask:
         """The rows of a table of machines for sale that suit the pod beside their daemons, whatever their size."""
