@@ -86,6 +86,8 @@ class Decider:
                 for _ in range(2):  # occupied drifted nodes wait for a pass in which no empty one is queued
                     await self.admission.sweep(ripening=0)
                 self.admission.queue.clear()
+                if searches[runner.method.name].timed_out:  # no later search will carry on with its blueprint
+                    state.set_surplus(frozenset())
             commands = tuple(holdings.command for holdings in state.commitments.running.values())
             work = diagnose(self._planner, simulations=0 if explain else DIAGNOSED_NODES, thorough=explain)
             verdicts = await in_slices(work, self._clock.breathe)

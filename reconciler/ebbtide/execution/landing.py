@@ -18,6 +18,10 @@ from ebbtide.state.node_table import Rows
 from ebbtide.state.occupancy import RoomClaim
 
 _PLENTY = 1000
+_SCARCE = 8
+
+_Moves = list[tuple[RoomClaim, str | None]]
+"""Claims that were moved, each with where it was."""
 
 
 class Clearance(Enum):
@@ -37,6 +41,9 @@ class Flight:
     places: float
     """How many such pods the nodes could take, less what the others in the air could use up."""
     until: float
+    """After this it is no longer awaited: its controller makes it late, or is slow."""
+    nodes: frozenset[str]
+    """Where it fits, if that is few enough to be worth guarding until it comes."""
 
 
 def _cost(rival: Shape, shape: Shape) -> float:
@@ -56,13 +63,20 @@ def _interfere(one: Shape, other: Shape) -> bool:
     )
 
 
+def _repel(one: Shape, other: Shape) -> bool:
+    return bool(one.anti_affinity or other.anti_affinity or one.ports) and _interfere(one, other)
+
+
 class Landing:
     def __init__(self, state: ClusterState, chance: Random) -> None:
         self._state, self._chance = state, chance
         self.flights: dict[str, Flight] = {}
+        self._late: list[Flight] = []
 
     def forget_landed(self) -> None:
         claims, now = self._state.occupancy.claims, self._state.now()
+        self._late += [flight for flight in self.flights.values() if flight.until <= now and flight.nodes]
+        self._late = [flight for flight in self._late if claims.get(flight.claim.phantom.uid) is flight.claim]
         self.flights = {uid: f for uid, f in self.flights.items() if claims.get(uid) is f.claim and f.until > now}
 
     def clear(
@@ -87,12 +101,19 @@ class Landing:
             if places < 1:
                 return Clearance.CROWDED
             target = actual.table.node(likeliest(actual, shape, rows, self._chance)).name
-        if not self._move_claim(claim, target, closed, patient=patient):
+        late = [f for f in self._late if f.claim is not claim and self._overlap(f, rows)]
+        robs = patient and any(f.places - _cost(shape, f.claim.phantom.shape) < 1 for f in late)
+        if robs or not self._move_claim(claim, target, closed, patient=patient):
             return Clearance.CROWDED if rivals else Clearance.YIELDS
-        for flight in rivals:
+        for flight in rivals + late:
             flight.places -= _cost(shape, flight.claim.phantom.shape)
-        self.flights[pod.uid] = Flight(claim, places, until)
+        nodes = frozenset(actual.table.node(row).name for row in safe.tolist()) if len(safe) <= _SCARCE else frozenset()
+        self.flights[pod.uid] = Flight(claim, places, until, nodes)
         return Clearance.GO
+
+    def _overlap(self, flight: Flight, rows: Rows) -> bool:
+        row_of = self._state.occupancy.actual.table.row_of
+        return bool(np.isin([row_of.get(name, -1) for name in flight.nodes], rows).any())
 
     def _places(self, shape: Shape, rows: Rows) -> float:
         if len(rows) >= _PLENTY:
@@ -104,12 +125,33 @@ class Landing:
         occupancy = self._state.occupancy
         moved = [(claim, claim.target)]
         occupancy.retarget(claim, target)
-        losers = self._relieve(target, closed, moved)
-        if patient and any(hardness(loser.phantom.shape) > hardness(claim.phantom.shape) for loser in losers):
+        losers = self._make_way(claim, target, closed, moved) + self._relieve(target, closed, moved)
+        if patient and any(c.displaced or hardness(c.phantom.shape) > hardness(claim.phantom.shape) for c in losers):
             for other, before in reversed(moved):
                 occupancy.retarget(other, before)
             return False
         return True
+
+    def _make_way(self, claim: RoomClaim, node: str, closed: Collection[str], moved: _Moves) -> list[RoomClaim]:
+        """Move the claims that the newcomer repels from the node. Returns those that found no other room."""
+        occupancy, losers = self._state.occupancy, []
+        for other in list(occupancy.claims_on(node)):
+            if other is not claim and _repel(claim.phantom.shape, other.phantom.shape):
+                moved.append((other, node))
+                if not self._rehome(other, closed):
+                    losers.append(other)
+        return losers
+
+    def _rehome(self, claim: RoomClaim, closed: Collection[str]) -> bool:
+        """Claim the likeliest node, or nothing if the pod fits none."""
+        occupancy, layout = self._state.occupancy, self._state.occupancy.projected
+        occupancy.retarget(claim, None)
+        rows = Fit(layout, claim.phantom).rows(mask_without(layout, closed))
+        if len(rows):
+            occupancy.retarget(
+                claim, layout.table.node(likeliest(layout, claim.phantom.shape, rows, self._chance)).name
+            )
+        return claim.target is not None
 
     def mend(self, closed: Collection[str]) -> None:
         """Pods that landed where they were not expected have taken room that was claimed: claim it elsewhere."""
@@ -117,9 +159,7 @@ class Landing:
         for row in np.logical_or.reduce([free < 0 for free in layout.free.values()]).nonzero()[0].tolist():
             self._relieve(layout.table.node(row).name, closed, [])
 
-    def _relieve(
-        self, node: str, closed: Collection[str], moved: list[tuple[RoomClaim, str | None]]
-    ) -> list[RoomClaim]:
+    def _relieve(self, node: str, closed: Collection[str], moved: _Moves) -> list[RoomClaim]:
         """Move claims off an overfull node, the easiest first. Returns those that had to go and found no room."""
         occupancy, layout = self._state.occupancy, self._state.occupancy.projected
         row = layout.table.row_of[node]
@@ -127,15 +167,13 @@ class Landing:
             return []
         others = [claim for claim in occupancy.claims_on(node) if not moved or claim is not moved[0][0]]
         others.sort(key=lambda claim: hardness(claim.phantom.shape))
-        elsewhere, unmovable = mask_without(layout, (*closed, node)), []
+        elsewhere, unmovable = (*closed, node), []
         for claim in others:
             if layout.overfull(row):
                 moved.append((claim, node))
-                occupancy.retarget(claim, None)
-                rows = Fit(layout, claim.phantom).rows(elsewhere)
-                found = likeliest(layout, claim.phantom.shape, rows, self._chance) if len(rows) else row
-                occupancy.retarget(claim, layout.table.node(found).name)
-                unmovable += [claim] if found == row else []
+                if not self._rehome(claim, elsewhere):
+                    occupancy.retarget(claim, node)
+                    unmovable.append(claim)
         losers = []
         for claim in unmovable:
             if layout.overfull(row):

@@ -39,6 +39,8 @@ class Blueprint:
     """For each candidate, its price less what its pods are worth and what moving them costs, as a share of it."""
     lacking: float = 0.0
     """For how many average pods the nodes that stay have no room."""
+    potential: float = 0.0
+    """The share of the candidates' price that a perfect packing of their pods would save."""
 
 
 class _Census:
@@ -115,7 +117,9 @@ def draw_blueprint(workshop: Workshop, candidates: Sequence[str], avoided: Colle
     average = census.average()
     lacking = float((-spare[0][average > 0] / average[average > 0]).max())
     yield 1000
-    return Blueprint([candidates[i] for i in surplus], dict(zip(candidates, waste.tolist(), strict=True)), lacking)
+    potential = 1 - float(census.load.sum(axis=0) @ values) / sum(prices)
+    wastes = dict(zip(candidates, waste.tolist(), strict=True))
+    return Blueprint([candidates[index] for index in surplus], wastes, lacking, potential)
 
 
 def _values(workshop: Workshop, census: _Census) -> tuple[Amounts, bool]:

@@ -58,7 +58,8 @@ class MultiNode:
         surplus.update(blueprint.surplus)
         regrouping = Regrouping(round, workshop, room, blueprint.waste, self._stuck)
         if is_small(round.state):  # sums say too little here, so batches are tried out directly
-            yield from regrouping.explore(ready.values(), surplus)
+            if not (yield from regrouping.head_for_the_best(ready.values(), blueprint.surplus, surplus)):
+                return
         else:
             doomed = sorted((ready[n] for n in blueprint.surplus if n in ready), key=lambda n: n.name in self._tried)
             yield from regrouping.launch_first(doomed, blueprint.lacking)
@@ -66,7 +67,9 @@ class MultiNode:
             yield from regrouping.replace(left, surplus)
         if not (round.offered or round.waiting or self._is_settling(round)):
             surplus.clear()
-            yield from regrouping.explore(ready.values(), ())
+            # Near the bound, what is left to gain would take moving most pods again.
+            if is_small(round.state) or blueprint.potential > round.settings.min_saving:
+                yield from regrouping.explore(ready.values(), ())
 
     def _candidates(self, round: Round, room: Room) -> Work[tuple[dict[str, Node], list[str]]]:
         state, ready, soon = round.state, {}, []

@@ -51,6 +51,44 @@ class Regrouping:
             line = yield from self._by_zone(line)
         yield from self.explore(line, avoiding)
 
+    def head_for_the_best(self, nodes: Iterable[Node], hunch: Collection[str], surplus: set[str]) -> Work[bool]:
+        """Find which few nodes should go if budgets were no object, and propose as many of them as may go now.
+
+        They become the `surplus`, so that no pod lands on one. Returns whether any gain is to be had at all.
+        """
+        line = yield from self._in_line(nodes)
+        goal, proposal = yield from self._best_set(line, hunch)
+        surplus.difference_update(node.name for node in line)
+        surplus.update(node.name for node in goal)
+        if proposal:
+            yield from self._round.settle(self._workshop, proposal, self._room)
+        elif batch := self._room.batch(goal):
+            rest = [node for node in goal if node not in batch]
+            if not (yield from self._take(batch, surplus, rest)):
+                yield from self.explore(goal, surplus)
+        return bool(goal) or len(line) > _FEW_ENOUGH_TO_TRY_ALL
+
+    def _best_set(self, line: list[Node], hunch: Collection[str]) -> Work[tuple[list[Node], Proposal | None]]:
+        """Of very few nodes every subset; of more, one node in or out at a time. It is offered if it may go at once."""
+        best, most, proposal = frozenset[str](), -math.inf, None
+        names, seen = [node.name for node in line], {frozenset[str]()}
+        if len(line) <= _FEW_ENOUGH_TO_TRY_ALL:
+            sets = [frozenset(chosen) for size in range(len(line)) for chosen in combinations(names, size + 1)]
+        else:
+            sets = [frozenset(names).intersection(hunch), frozenset(names)]
+        while sets := [chosen for chosen in sets if chosen not in seen]:
+            for chosen in sets:
+                seen.add(chosen)
+                batch = [node for node in line if node.name in chosen and node.name not in self._stuck]
+                solution = (yield from self._try(batch, ())) if batch else None
+                if solution and solution.works and (gain := self._gain(batch, solution)) > most + 1e-9:
+                    best, most = frozenset(node.name for node in batch), gain
+                    if proposal:
+                        self._round.retract(proposal)
+                    proposal = self._offer(batch, solution) if self._room.batch(batch) == batch else None
+            sets = [best ^ {name} for name in names if name not in self._stuck]
+        return [node for node in line if node.name in best], proposal
+
     def _take(self, batch: Sequence[Node], avoiding: Collection[str], following: Sequence[Node] = ()) -> Work[bool]:
         solution = yield from self._try(batch, avoiding, following)
         if solution.works:
@@ -95,7 +133,7 @@ class Regrouping:
     def _best_batch(self, line: list[Node], avoiding: Collection[str]) -> Work[Proposal | None]:
         """The best so far is in the queue at every moment, where a deadline leaves it."""
         best, most = None, -math.inf
-        if len(line) <= _FEW_ENOUGH_TO_TRY_ALL:  # these are the last, so any of them may as well stay
+        if len(self._room.batch(line)) == len(line):  # these are the last, so any of them may as well stay
             avoiding = set(avoiding).difference(node.name for node in line)
         seen: set[frozenset[str]] = set()
         for proposed in self._batches(line):

@@ -16,6 +16,8 @@ from ebbtide.state.cluster import ClusterState
 
 _BALANCED_THRESHOLD = 0.5
 _SMALL_CLUSTER = 12
+_FREE_MOVES = 16
+"""A small cluster soon runs out of small gains, so there a replacement may move this many pods for nothing."""
 
 
 def price_of(state: ClusterState, nodes: Iterable[Node]) -> float:
@@ -33,7 +35,7 @@ def price_blocker(
         return None
     price, saved = price_of(state, nodes), saving(state, nodes, replacements)
     pods = sum(pod.needs_a_place for node in nodes for pod in state.occupancy.pods_on(node.name))
-    for_moves = 0.0 if is_small(state) else settings.move_cost * pods
+    for_moves = settings.move_cost * (pods - _FREE_MOVES * is_small(state))
     if saved > 1e-9 and saved >= max(settings.min_saving * price, for_moves) - 1e-9:
         return None
     machines = " + ".join(replacement.offering.instance_type for replacement in replacements)
@@ -50,7 +52,6 @@ def price_blocker(
 
 
 def is_small(state: ClusterState) -> bool:
-    """A small cluster soon runs out of small gains, so there they need not pay for each pod that they move."""
     return len(state.nodes) <= _SMALL_CLUSTER
 
 
