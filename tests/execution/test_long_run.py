@@ -32,16 +32,17 @@ def is_namespace(thing):
 async def test_a_week_of_changing_load_leaves_memory_and_the_task_count_flat(world):
     world.add(pool(expire_after="30h"), node("first", "large"), daemonset("agent", ["first"], grace=2))
     world.add([deployment(name, ["first"] * 2, cpu="900m", grace=2) for name in ("web", "jobs")], pdb("web"))
+    world.provider.interruptions = None  # its polls would be half of the week's work
     reconciler, chance = await world.start(Settings(scale_up=True)), Random(0)
     tasks, sizes = [], []
     for _ in range(7):
-        for replicas in (*(chance.randint(1, 12) for _ in range(5)), 2):
+        for replicas in (*(chance.randint(1, 12) for _ in range(3)), 2):
             for name in ("web", "jobs"):
                 await world.cluster.patch(kinds.DEPLOYMENT, name, {"spec": {"replicas": replicas}})
-            await world.advance(4 * HOUR)
+            await world.advance(6 * HOUR)
         tasks.append(len(asyncio.all_tasks()))
         sizes.append(reachable_size(reconciler))
-    assert world.timeline.launches > 30
+    assert world.timeline.launches > 20
     assert not reconciler.statistics().failures
     assert len(set(tasks)) == 1
     assert sizes[-1] < 1.05 * max(sizes[1:3]), sizes

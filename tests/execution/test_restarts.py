@@ -1,11 +1,12 @@
 import math
 
+import anyio
 import pytest
 
-from ebbtide import Settings, operations
+from ebbtide import Reconciler, Settings, operations
 from ebbtide.model import keys, kinds
 from ebbtide.model.selectors import Taint
-from ebbtide.ports import ProviderUnavailable
+from ebbtide.ports import ClusterUnavailable, ProviderUnavailable
 from ebbtide_adapters.fake import Defect, Fault
 from ebbtide_adapters.testing import deployment, node, pdb, pod, pool
 from tests.execution.scenes import current, drift_pool, is_unmarked, outdated, phase, rollbacks, taints, times
@@ -40,6 +41,39 @@ async def test_a_new_process_finishes_a_command_that_was_killed_at_any_step(worl
     assert [span.outcome for span in world.commands.values()] == ["finished"]
     assert (world.timeline.launches, world.timeline.evictions) == (1, 2)
     assert not world.timeline.find("killed")
+
+
+async def test_a_hosts_cancellation_ends_it_at_once_even_in_a_hanging_call_and_the_next_run_carries_on(world):
+    add_node_to_replace(world)
+    world.client.faults.inject(Fault(delay=math.inf, after=True), "evict")
+    reconciler = Reconciler(world.client, world.provider, clock=world.clock)
+    async with anyio.create_task_group() as tasks:
+        await tasks.start(reconciler.run)
+        await world.until(lambda: world.timeline.evictions)
+        cancelled_at = world.clock.now()
+        tasks.cancel_scope.cancel()
+    assert world.clock.now() - cancelled_at < 1
+    assert phase(world, "old") == "draining"
+    await world.start()
+    await world.until(lambda: "old" not in world.nodes)
+    assert (world.timeline.launches, world.timeline.evictions) == (1, 2)
+
+
+async def test_a_standby_finishes_the_command_of_a_leader_that_cannot_renew_and_has_stopped_writing(world):
+    add_node_to_replace(world)
+    await world.start(Settings(leader_elect=True, identity="first"))
+    await world.until(lambda: world.timeline.launches)
+    second = Settings(leader_elect=True, identity="second")
+    standby = Reconciler(world.cluster.client(), world.provider, settings=second, clock=world.clock)
+    async with anyio.create_task_group() as tasks:
+        await tasks.start(standby.run)
+        world.client.faults.inject(Fault(ClusterUnavailable("cut off")), kind="Lease", times=None)
+        await world.until(lambda: standby.statistics().leading, every=0.1)
+        world.client.faults.calls.clear()
+        await world.until(lambda: "old" not in world.nodes)
+        tasks.cancel_scope.cancel()
+    assert {call.kind for call in world.client.faults.calls} == {"Lease"}
+    assert (world.timeline.launches, world.timeline.evictions) == (1, 2)
 
 
 async def test_a_launch_whose_reply_died_with_the_process_is_not_made_twice(world):

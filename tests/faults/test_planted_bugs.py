@@ -9,6 +9,8 @@ from ebbtide.execution import drain, executor, gate, launching, marks, node_edit
 from ebbtide.model.budget import Budget
 from ebbtide.state.fleet import Fleet
 from ebbtide.state.setbacks import Setbacks
+from ebbtide_adapters.fake import Defect
+from tests.faults.chaos import Chaos
 from tests.faults.simulation import simulate
 
 _SEEDS_TO_TRY = 100
@@ -57,9 +59,10 @@ def evict_during_a_pause(patch):
     patch(gate, "pause_of", nothing)
 
 
-def evict_from_a_node_that_was_given_back(patch):
+def evict_without_tainting(patch):
+    patch(node_edits.NodeEdit, "set_taint", nothing)
+    patch(marks.Mark, "_is_leaving", lambda mark, node: True)
     patch(gate.Gate, "_is_open", lambda self, ticket, pod: True)
-    patch(marks.Mark, "was_taken_back", nothing)
 
 
 def forget_the_successors(patch):
@@ -79,6 +82,13 @@ def invent_a_token_for_each_attempt(patch):
 
 
 def keep_machines_that_never_came_up(patch):
+    begin = Chaos.__init__
+
+    def begin_with_a_bad_machine(chaos, world, *arguments):
+        begin(chaos, world, *arguments)
+        world.provider.spoil(Defect(never_ready=True))
+
+    patch(Chaos, "__init__", begin_with_a_bad_machine)
     patch("ebbtide.execution.transaction.take_down", do_nothing)
     patch(sweeping, "take_down", do_nothing)
 
@@ -123,19 +133,19 @@ def roll_back_and_retry_for_ever(patch):
     )
 
 
-# With the seed from which the search for one that shows the bug is shortest.
+# Each with a seed that has shown it. Any change to the Reconciler changes the runs, so later seeds are tried too.
 PLANTED = [
-    ("pdb", delete_in_place_of_evicting, 0),
+    ("pdb", delete_in_place_of_evicting, 8),
     ("budget", ignore_budgets, 0),
-    ("rail", evict_all_at_once, 0),
-    ("protected", ignore_annotations, 0),
+    ("rail", evict_all_at_once, 1),
+    ("protected", ignore_annotations, 6),
     ("killed", terminate_without_waiting_for_pods, 0),
     ("grace", evict_with_zero_grace, 0),
-    ("single-replica", evict_the_single_replica_first, 0),
-    ("pause", evict_during_a_pause, 0),
-    ("untainted", evict_from_a_node_that_was_given_back, 0),
-    ("stranded", forget_the_successors, 0),
-    ("second-launch", invent_a_token_for_each_attempt, 0),
+    ("single-replica", evict_the_single_replica_first, 11),
+    ("pause", evict_during_a_pause, 10),
+    ("untainted", evict_without_tainting, 0),
+    ("stranded", forget_the_successors, 1),
+    ("second-launch", invent_a_token_for_each_attempt, 1),
     ("leak", keep_machines_that_never_came_up, 0),
     ("leftover", resume_nothing, 0),
     ("users-marks", write_taints_from_a_stale_copy, 0),
@@ -149,6 +159,7 @@ PLANTED = [
 @pytest.mark.parametrize(("rule", "plant", "first"), PLANTED, ids=[plant.__name__ for _, plant, _ in PLANTED])
 def test_the_checker_catches_a_planted_bug(monkeypatch, rule, plant, first):
     plant(monkeypatch.setattr)
+    monkeypatch.setattr("tests.faults.simulation._SETTLES_WITHIN", 1200)
     for seed in range(first, first + _SEEDS_TO_TRY):
         if rule in {violation.rule for violation in simulate(seed).violations}:
             return

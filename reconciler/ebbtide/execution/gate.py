@@ -84,6 +84,7 @@ class Gate:
     def __init__(self, state: ClusterState, settings: Settings, api: Api, clock: Clock, tally: Tally, chance: Random):
         self._state, self._settings, self._api, self._clock, self._tally = state, settings, api, clock, tally
         self._landing = Landing(state, chance)
+        self._tickets: set[Ticket] = set()
         self._requests: dict[str, _Request] = {}
         self._order: list[_Request] = []
         self._pacing = Pacing(state, settings)
@@ -92,9 +93,11 @@ class Gate:
 
     @contextmanager
     def admitting(self, ticket: Ticket) -> Iterator[None]:
+        self._tickets.add(ticket)
         try:
             yield
         finally:
+            self._tickets.remove(ticket)
             self._requests = {uid: r for uid, r in self._requests.items() if r.ticket is not ticket}
             self._order = []
 
@@ -219,7 +222,7 @@ class Gate:
             claim,
             () if ticket.doomed else closed,
             overlaps=surging,
-            patient=now < request.since + _LONGEST_YIELD and not ticket.doomed,
+            patient=self._is_patient(request),
             until=now + _PROMPT_CONTROLLERS.get(pod.owner.kind, _OTHER_CONTROLLERS),
         )
         if clearance is Clearance.NO_ROOM:
@@ -228,6 +231,12 @@ class Gate:
         elif clearance is not Clearance.CROWDED:
             ticket.homeless.discard(pod.uid)
         return clearance
+
+    def _is_patient(self, request: _Request) -> bool:
+        """A pod lets harder ones go first for as long as its command gets on without it."""
+        command, since = request.ticket.command.id, self._clock.now() - _LONGEST_YIELD
+        gets_on = (ticket.progress > since for ticket in self._tickets if ticket.command.id == command)
+        return not request.ticket.doomed and (request.since > since or any(gets_on))
 
     async def _detach(self, request: _Request, pod: Pod) -> None:
         request.detached = await self._send(request, lambda cluster: detach(cluster, pod, self._clock.now())) is None
