@@ -33,7 +33,7 @@ class Clearance(Enum):
     """It would land in the only room of a harder pod."""
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Flight:
     """An evicted pod whose successor is about to be scheduled, in an order that we do not control."""
 
@@ -42,8 +42,8 @@ class Flight:
     """How many such pods the nodes could take, less what the others in the air could use up."""
     until: float
     """After this it is no longer awaited: its controller makes it late, or is slow."""
-    nodes: frozenset[str]
-    """Where it fits, if that is few enough to be worth guarding until it comes."""
+    nodes: frozenset[str] | None
+    """Where it fits, or None for many places."""
 
 
 def _cost(rival: Shape, shape: Shape) -> float:
@@ -75,7 +75,7 @@ class Landing:
 
     def forget_landed(self) -> None:
         claims, now = self._state.occupancy.claims, self._state.now()
-        self._late += [flight for flight in self.flights.values() if flight.until <= now and flight.nodes]
+        self._late += [flight for flight in self.flights.values() if flight.until <= now]
         self._late = [flight for flight in self._late if claims.get(flight.claim.phantom.uid) is flight.claim]
         self.flights = {uid: f for uid, f in self.flights.items() if claims.get(uid) is f.claim and f.until > now}
 
@@ -101,19 +101,22 @@ class Landing:
             if places < 1:
                 return Clearance.CROWDED
             target = actual.table.node(likeliest(actual, shape, rows, self._chance)).name
-        late = [f for f in self._late if f.claim is not claim and self._overlap(f, rows)]
-        robs = patient and any(f.places - _cost(shape, f.claim.phantom.shape) < 1 for f in late)
-        if robs or not self._move_claim(claim, target, closed, patient=patient):
+        others, scarce = [flight for flight in self._late if flight.claim is not claim], len(safe) <= _SCARCE
+        late = [flight for flight in others if flight.nodes and self._overlap(flight.nodes, rows)]
+        if scarce and until <= self._state.now():  # its own successor is late, so theirs may well come first
+            places -= sum(_cost(f.claim.phantom.shape, shape) for f in others if f.nodes is None or f in late)
+        risky = places < 1 or any(f.places - _cost(shape, f.claim.phantom.shape) < 1 for f in late)
+        if (patient and risky) or not self._move_claim(claim, target, closed, patient=patient):
             return Clearance.CROWDED if rivals else Clearance.YIELDS
         for flight in rivals + late:
             flight.places -= _cost(shape, flight.claim.phantom.shape)
-        nodes = frozenset(actual.table.node(row).name for row in safe.tolist()) if len(safe) <= _SCARCE else frozenset()
+        nodes = frozenset(actual.table.node(row).name for row in safe.tolist()) if scarce else None
         self.flights[pod.uid] = Flight(claim, places, until, nodes)
         return Clearance.GO
 
-    def _overlap(self, flight: Flight, rows: Rows) -> bool:
+    def _overlap(self, nodes: Collection[str], rows: Rows) -> bool:
         row_of = self._state.occupancy.actual.table.row_of
-        return bool(np.isin([row_of.get(name, -1) for name in flight.nodes], rows).any())
+        return bool(np.isin([row_of.get(name, -1) for name in nodes], rows).any())
 
     def _places(self, shape: Shape, rows: Rows) -> float:
         if len(rows) >= _PLENTY:

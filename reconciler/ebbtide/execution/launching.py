@@ -19,7 +19,7 @@ from ebbtide.model.units import format_duration, format_quantity
 from ebbtide.policy.blockers import DRIFT, INSTANCES, OFFERINGS
 from ebbtide.ports import InsufficientCapacity, ProviderError
 from ebbtide.scheduling.market import daemons_for
-from ebbtide.state.catalog import pool_label
+from ebbtide.state.catalog import pool_label, size_key
 from ebbtide.state.commitments import Arrival
 from ebbtide.state.conditions import Health
 from ebbtide.state.topics import Topic
@@ -144,8 +144,8 @@ async def _check_size(tools: Tools, node: Node, offering: Offering) -> None:
     short = {resource: amount for resource, amount in sizes.items() if amount < offering.allocatable[resource]}
 
     def remember(control: Control) -> dict[str, str]:
-        known = {**control.sizes.get(node.instance_type, {}), **short}
-        return {SIZES: orjson.dumps({**control.sizes, node.instance_type: known}).decode()}
+        known = {**control.sizes.get(size_key(offering), {}), **short}
+        return {SIZES: orjson.dumps({**control.sizes, size_key(offering): known}).decode()}
 
     if short:
         await write_notes(tools.api, tools.settings.namespace, remember)

@@ -31,6 +31,11 @@ def is_unrendered(*texts: str) -> bool:
     return any("${" in text for text in texts)
 
 
+def size_key(offering: Offering) -> str:
+    """What a true size is remembered under. A group's machines may have no instance type."""
+    return offering.instance_type or f"group/{offering.group}"
+
+
 def pool_label(pool: NodePool) -> dict[str, str]:
     return {keys.KARPENTER_POOL if pool.kind == KARPENTER_POOL else keys.POOL: pool.name}
 
@@ -69,7 +74,7 @@ class Catalog:
             return
         for specimens, key in ((self._of_type, node.instance_type), (self._in_zone, node.zone)):
             known = specimens.get(key)
-            if known is None or _detail(node) > _detail(known):
+            if key and (known is None or _detail(node) > _detail(known)):
                 specimens[key] = node
                 self.version += 1
 
@@ -88,7 +93,7 @@ class Catalog:
             labels |= {key: value for key, value in specimen.labels.items() if _describes_type(key)}
             allocatable |= specimen.allocatable
         allocatable |= offering.allocatable
-        for resource, amount in self._sizes.get(offering.instance_type, {}).items():
+        for resource, amount in self._sizes.get(size_key(offering), {}).items():
             allocatable[resource] = min(amount, allocatable.get(resource, amount))
         return replace(offering, labels=labels | offering.node_labels(), allocatable=allocatable)
 
