@@ -2,7 +2,7 @@
 
 from random import Random
 
-from ebbtide_adapters.testing import anti_affinity, deployment, flatten, node, offering, pdb, pool, spread
+from ebbtide_adapters.testing import anti_affinity, deployment, flatten, node, offering, pdb, pool, spread, statefulset
 
 ZONES = ("zone-a", "zone-b", "zone-c")
 MACHINES = {
@@ -20,7 +20,7 @@ OFFERINGS = {
 }
 
 
-def scaled_down(seed, nodes, *, rules=True, budget="100%"):
+def scaled_down(seed, nodes, *, rules=True, budget="100%", stateful=0.0):
     """The objects, and the CPU (in cores) and memory (in GiB) of each pod."""
     chance = Random(seed)
     types = {f"n{index}": chance.choice(list(MACHINES)) for index in range(nodes)}
@@ -40,7 +40,10 @@ def scaled_down(seed, nodes, *, rules=True, budget="100%"):
                 sizes.append((cpu, memory))
         if homes:
             requests = {"cpu": f"{cpu * 1000:.0f}m", "memory": f"{memory * 1024:.0f}Mi"}
-            objects.append(deployment(app, homes, *filter(None, [rule]), grace=5, **requests))
+            workload, grace = (
+                (statefulset, chance.choice((30, 90))) if stateful and chance.random() < stateful else (deployment, 5)
+            )
+            objects.append(workload(app, homes, *filter(None, [rule]), grace=grace, **requests))
             objects.append([pdb(app, max_unavailable=1)] if rules and len(homes) > 1 and chance.random() < 0.5 else [])
     machines = [node(name, OFFERINGS[kind, zones[name]]) for name, kind in types.items()]
     return flatten(pool(budgets=[{"nodes": budget}]), machines, objects), sizes
