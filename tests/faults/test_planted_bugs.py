@@ -91,6 +91,7 @@ def keep_machines_that_never_came_up(patch):
     patch(Chaos, "__init__", begin_with_a_bad_machine)
     patch("ebbtide.execution.transaction.take_down", do_nothing)
     patch(sweeping, "take_down", do_nothing)
+    patch("ebbtide.state.conditions._LONGEST_BOOT", math.inf)
 
 
 def resume_nothing(patch):

@@ -1,5 +1,7 @@
 """What an emptied node waits for before its machine goes."""
 
+from collections.abc import Callable
+
 from ebbtide.model import keys
 from ebbtide.settings import Settings
 from ebbtide.state.cluster import ClusterState
@@ -9,14 +11,14 @@ _DELETION_DELAY = 120.0
 
 async def linger(state: ClusterState, settings: Settings, name: str, deadline: float) -> bool:
     """Wait for volumes to detach and for annotations that delay deletion. Returns whether it had to."""
-    waited = False
-    for is_over, longest in (
-        (lambda: not _has_volumes(state, name), settings.volume_detach_timeout),
-        (lambda: not _is_delayed(state, name), _DELETION_DELAY),
-    ):
-        waited |= not is_over()
-        await state.topics.until(is_over, name, timeout=min(longest, deadline - state.now()))
-    return waited
+
+    async def outwait(holds: Callable[[ClusterState, str], bool], longest: float) -> bool:
+        held = holds(state, name)
+        await state.topics.until(lambda: not holds(state, name), name, timeout=min(longest, deadline - state.now()))
+        return held
+
+    detaching = await outwait(_has_volumes, settings.volume_detach_timeout)
+    return await outwait(_is_delayed, _DELETION_DELAY) or detaching
 
 
 def _has_volumes(state: ClusterState, name: str) -> bool:
