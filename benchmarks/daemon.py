@@ -5,18 +5,20 @@ import os
 import re
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import orjson
 
 from benchmarks.harness import EBBTIDE, Bench, Row, Sample, isolated
-from ebbtide.model.kinds import NODE, POOL_KINDS, kind_of
-from ebbtide_adapters.testing import pool
+from ebbtide.model.kinds import NAMESPACE, NODE, POOL_KINDS, Manifest, kind_of
+from ebbtide_adapters.testing import manifest, pool
 from tests.support.plane import Plane
 from tests.support.waiting import wait_until
 
 _SETTLING, _WATCHED = 15.0, 60.0
+_LOADERS = 4
 
 
 def measure(bench: Bench) -> Iterator[Row]:
@@ -27,10 +29,10 @@ def measure(bench: Bench) -> Iterator[Row]:
 
 def _idle(sample: Sample, scale: float) -> tuple[int, float, float]:
     """A budget of zero keeps the cluster still. The watches, the provider's polls and the reports all go on."""
-    objects = [manifest for manifest in sample.read()[0] if kind_of(manifest) not in POOL_KINDS]
+    objects = [item for item in sample.read()[0] if kind_of(item) not in POOL_KINDS]
     with tempfile.TemporaryDirectory() as folder, contextlib.closing(Plane(folder)) as plane:
         plane.start()
-        plane.load(objects)
+        _load(plane, objects)
         pools = Path(folder, "pools.json")
         pools.write_bytes(orjson.dumps(pool(budgets=[{"nodes": "0"}], nodeSelector={})))
         provider = ("--provider=fake", "--provider-option=kubelet=false", f"--catalog={sample.catalog.resolve()}")
@@ -44,6 +46,14 @@ def _idle(sample: Sample, scale: float) -> tuple[int, float, float]:
             raise RuntimeError(f"ebbtide run ended:\n{plane.log('ebbtide')}")
         share = (_cpu_seconds(process.pid) - before) / (_WATCHED * scale)
         return len(plane.list(NODE)), _peak_mib(process.pid), share
+
+
+def _load(plane: Plane, objects: Sequence[Manifest]) -> None:
+    """In parallel. No controller runs, so it does no harm that an owner may be created after what it owns."""
+    namespaces = {item["metadata"].get("namespace", "default") for item in objects}
+    plane.load(manifest(NAMESPACE, name) for name in namespaces)
+    with ThreadPoolExecutor(_LOADERS) as threads:
+        list(threads.map(plane.load, (objects[start::_LOADERS] for start in range(_LOADERS))))
 
 
 def _cpu_seconds(pid: int) -> float:

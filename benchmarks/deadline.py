@@ -1,5 +1,6 @@
 """How long a search runs on after its deadline."""
 
+import logging
 from collections.abc import Iterator
 from statistics import median
 
@@ -14,7 +15,7 @@ from ebbtide.policy.planner import Planner
 from ebbtide.settings import Settings
 from ebbtide.tally import Tally
 
-_DEADLINES = 8
+_DEADLINES = 6
 _LONGEST = 10.0
 
 
@@ -31,6 +32,7 @@ def measure(bench: Bench) -> Iterator[Row]:
 
 async def _cut_searches(sample: Sample) -> tuple[int, list[float]]:
     """The deadlines are spread over the length of a whole search, so that they fall in each of its phases."""
+    logging.getLogger("ebbtide").setLevel(logging.ERROR)
     clock = LateClock()
     state = state_of(*sample.read(), clock)
     planner, overshoots = Planner(state, Settings()), []
