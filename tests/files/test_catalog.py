@@ -1,4 +1,5 @@
 import io
+from dataclasses import replace
 
 import pytest
 
@@ -122,3 +123,12 @@ def test_a_written_catalog_reads_back_the_same(read):
     write_catalog(iter(offerings), stream)
     assert stream.getvalue().startswith(HEADER)
     assert read(stream.getvalue()) == offerings
+
+
+def test_groups_of_one_type_and_zone_share_a_row_that_promises_what_both_have(read):
+    blue = replace(SMALL, group="blue", labels={**SMALL.labels, "example.com/team": "blue"})
+    red = replace(blue, group="red", price=0.2, labels={**SMALL.labels, "example.com/team": "red"})
+    roomy = replace(red, group="roomy", allocatable={**SMALL.allocatable, "pods": 110})
+    stream = io.StringIO()
+    write_catalog([roomy, blue, red], stream)
+    assert read(stream.getvalue()) == [SMALL]

@@ -2,8 +2,10 @@
 
 import csv
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable
-from functools import partial
+from dataclasses import replace
+from functools import partial, reduce
 from typing import TextIO, TypeVar
 
 from ebbtide.model import keys
@@ -55,7 +57,10 @@ def read_catalog(path: str) -> list[Offering]:
 
 def write_catalog(offerings: Iterable[Offering], stream: TextIO) -> None:
     """Write what `read_catalog` reads. The format has no place for taints, groups or availability."""
-    offerings = list(offerings)
+    by_row = defaultdict(list)
+    for offering in offerings:
+        by_row[offering.key[:3]].append(offering)
+    offerings = [reduce(_in_common, alike) for alike in by_row.values()]
     resources = sorted({name for item in offerings for name in item.allocatable} - set(_RESOURCE_COLUMNS.values()))
     labels = sorted({key for item in offerings for key in item.labels if "/" in key} - {keys.ARCH})
     columns = [*COLUMNS, *(RESOURCE_PREFIX + name for name in resources), *labels]
@@ -75,6 +80,16 @@ def write_catalog(offerings: Iterable[Offering], stream: TextIO) -> None:
                 "price": offering.price,
             }
         )
+
+
+def _in_common(first: Offering, second: Offering) -> Offering:
+    """What can be promised of a machine from either of two groups."""
+    return replace(
+        first,
+        price=max((item.price for item in (first, second) if item.price is not None), default=None),
+        allocatable={name: min(amount, second.allocatable.get(name, 0)) for name, amount in first.allocatable.items()},
+        labels={key: value for key, value in first.labels.items() if second.labels.get(key) == value},
+    )
 
 
 def _resource_of(column: str) -> str | None:
