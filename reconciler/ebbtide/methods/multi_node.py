@@ -17,6 +17,7 @@ from ebbtide.scheduling.work import Work
 _REASON = Reason.UNDERUTILIZED
 _SOON = 120.0
 """A node that will be a candidate within this time is part of the blueprint already."""
+_TRY_AGAIN_AFTER = 30.0
 _SETTLING = 180.0
 """For this long, running commands are given time to finish before the nodes that were to stay are regrouped."""
 
@@ -28,6 +29,8 @@ class MultiNode:
         self.timeout = timeout
         self._stuck: set[str] = set()
         """Nodes that could not be emptied. The blueprint keeps them, until there is nothing else to do."""
+        self._no_room: dict[str, float] = {}
+        """When a node's pods last did not fit on the nodes that stay."""
         self._tried: set[str] = set()
         """What searches that ran out of time have looked at. The next one starts with the others."""
 
@@ -43,6 +46,7 @@ class MultiNode:
             state.set_surplus(frozenset(surplus - self._stuck if busy else ()))
             if not busy:
                 self._stuck.clear()
+                self._no_room.clear()
                 round.wake(state.now() if before else None)  # the last word is that of a search that remembers nothing
 
     def _search(self, round: Round, surplus: set[str]) -> Work[None]:
@@ -63,8 +67,9 @@ class MultiNode:
         else:
             doomed = sorted((ready[n] for n in blueprint.surplus if n in ready), key=lambda n: n.name in self._tried)
             yield from regrouping.launch_first(doomed, blueprint.lacking)
-            left = yield from self._delete(round, workshop, room, doomed, surplus)
-            yield from regrouping.replace(left, surplus)
+            avoiding = frozenset(surplus)
+            left = yield from self._delete(round, workshop, room, doomed, avoiding)
+            yield from regrouping.replace(left, avoiding)
         if not (round.offered or round.waiting or self._is_settling(round)):
             surplus.clear()
             # Near the bound, what is left to gain would take moving most pods again.
@@ -87,10 +92,13 @@ class MultiNode:
         self, round: Round, workshop: Workshop, room: Room, nodes: list[Node], avoiding: Collection[str]
     ) -> Work[list[Node]]:
         """Propose each node whose pods fit on the nodes that stay. Returns those whose pods do not."""
-        left = []
+        left, now = [], round.state.now()
+        self._no_room = {name: at for name, at in self._no_room.items() if at > now - _TRY_AGAIN_AFTER}
         for node in nodes:
             yield 5
-            if room.has_place_for(node) and workshop.stage.is_untouched(node.name):
+            if node.name in self._no_room:
+                left.append(node)
+            elif room.has_place_for(node) and workshop.stage.is_untouched(node.name):
                 round.last_batch = 1
                 self._tried.add(node.name)
                 solution = yield from workshop.consolidate([node], avoiding=avoiding, launch=False)
@@ -98,6 +106,7 @@ class MultiNode:
                     yield from round.settle(workshop, round.offer(_REASON, Rank.MULTI_NODE, [node], solution), room)
                 else:
                     left.append(node)
+                    self._no_room[node.name] = now
         return left
 
     def _is_settling(self, round: Round) -> bool:

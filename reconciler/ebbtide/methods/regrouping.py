@@ -39,7 +39,9 @@ class Regrouping:
                 if pods <= lacking:
                     batch.append(node)
                     lacking -= pods
-            if len(batch) < _WORTH_A_HEAD_START or not (yield from self._take(batch, self._round.state.nodes)):
+            if len(batch) < _WORTH_A_HEAD_START or not (
+                yield from self._take(batch, frozenset(self._round.state.nodes))
+            ):
                 return
 
     def replace(self, nodes: Iterable[Node], avoiding: Collection[str]) -> Work[None]:

@@ -25,7 +25,7 @@ def replace_nodes(round: Round, due: Due, reason: Reason, rank: Rank, rank_if_em
     workshop = yield from round.workshop()
     empty = {node.name for node in found if is_empty(state.occupancy.pods_on(node.name))}
     line = _in_line(round, [node for node in found if workshop.stage.is_there(node.name)], due, empty)
-    most = MOST_NODES
+    most, avoiding = MOST_NODES, frozenset(due)
     while line:
         head, pools = line[0], state.fleet.pool_names(line[0])
         peers = [node for node in line if state.fleet.pool_names(node) == pools]
@@ -38,7 +38,7 @@ def replace_nodes(round: Round, due: Due, reason: Reason, rank: Rank, rank_if_em
         if batch:
             round.last_batch = len(batch)
             following = [] if alone or most < MOST_NODES else room.following(batch, peers)
-            solution = yield from workshop.relocate(batch, reason, avoiding=due, following=following)
+            solution = yield from workshop.relocate(batch, reason, avoiding=avoiding, following=following)
             if solution.works or is_doomed(state, head, reason):
                 own_rank = (rank_if_empty or rank) if head.name in empty else rank
                 proposal = round.offer(reason, own_rank, batch, solution, detail=due[head.name][1])

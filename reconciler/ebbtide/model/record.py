@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import orjson
@@ -96,10 +97,13 @@ def _replacement(fields: dict[str, Any]) -> Replacement:
 
 
 def read_record(annotations: Mapping[str, str]) -> Record | None:
-    if keys.COMMAND not in annotations:
-        return None
+    return _record(annotations[keys.COMMAND]) if keys.COMMAND in annotations else None
+
+
+@lru_cache(maxsize=256)  # a running command looks at its nodes' records every second
+def _record(text: str) -> Record:
     with reading(f"metadata.annotations[{keys.COMMAND}]"):
-        fields = _decode(annotations[keys.COMMAND])
+        fields = _decode(text)
         return Record(
             id=str(fields["id"]),
             method=str(fields["method"]),

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from random import Random
 
+import numpy as np
+
 from ebbtide.model.outcome import Replacement
 from ebbtide.model.pod import Pod, Shape
 from ebbtide.policy.availability import surges
@@ -47,13 +49,16 @@ class Stage:
         self.state, self.settings = state, settings
         self.layout = state.occupancy.projected.fork()
         self._open = mask_without(self.layout, closed_nodes(state))
+        self._avoiding: Iterable[str] = ()
+        self._allowed = self._open
         self._waiting: list[Pod] = []
 
     def open_rows(self, avoiding: Iterable[str] = ()) -> Mask:
         """Where pods may be planned to land."""
-        mask = mask_without(self.layout, avoiding)
-        mask[: len(self._open)] &= self._open
-        mask[len(self._open) :] = False
+        if not isinstance(avoiding, frozenset) or avoiding is not self._avoiding:  # a search passes the same many times
+            self._avoiding, self._allowed = avoiding, mask_without(self.layout, avoiding)[: len(self._open)]
+        mask = np.zeros_like(self.layout.table.present)
+        mask[: len(self._open)] = self._open & self._allowed
         return mask
 
     def lasting_rows(self) -> Mask:
