@@ -7,7 +7,7 @@ import pytest
 from ebbtide.model.errors import InputError
 from ebbtide.ports import ClusterUnavailable, ProviderError
 from ebbtide_adapters.cli.failures import exit_status
-from ebbtide_adapters.testing import node, pod, pool
+from ebbtide_adapters.testing import node, pdb, pod, pool
 
 
 @pytest.mark.parametrize(
@@ -65,6 +65,23 @@ def test_each_unreadable_object_is_named_with_its_file_and_field(ebbtide, dump, 
     assert (status, out) == (2, "")
     for parts in (("pods.json", "default/web", "cpu"), ("pools.json", "default", "consolidateAfter")):
         assert any(all(part in line for part in parts) for line in err.splitlines()), err
+
+
+@pytest.mark.parametrize(
+    ("manifest", "said"),
+    [
+        (node("a") | {"spec": []}, "Node a: spec: must be a map, not a list"),
+        (node("a") | {"spec": {"unschedulable": "false"}}, "Node a: spec.unschedulable: must be a boolean, not text"),
+        (pod("p") | {"spec": {"containers": [7]}}, "Pod default/p: spec.containers[0]: must be a map"),
+        (pod("p") | {"spec": {"priority": 2**40}}, "Pod default/p: spec.priority: must be a whole number <="),
+        (pdb("web") | {"spec": {"minAvailable": "half"}}, "default/web: spec.minAvailable: must be a count or"),
+    ],
+)
+def test_a_field_of_the_wrong_type_is_named_by_its_whole_path(ebbtide, dump, manifest, said):
+    status, out, err = ebbtide("simulate", "-f", dump(manifest))
+    assert (status, out) == (2, "")
+    assert "cluster.json: " in err
+    assert said in err
 
 
 def test_run_refuses_a_pools_file_that_has_no_pool_or_a_wrong_one(ebbtide, dump):

@@ -22,6 +22,7 @@ from ebbtide.model.kinds import (
     kind_of,
 )
 from ebbtide_adapters.files.documents import read_documents
+from ebbtide_adapters.files.field_types import check_field_types
 from ebbtide_adapters.files.legacy_pools import BETA_VERSION, convert_beta_pool
 from ebbtide_adapters.files.sources import STDIN, blaming, display_name, manifest_files
 
@@ -145,6 +146,7 @@ class _Collector:
         if kind is CONFIG_MAP and manifest["metadata"]["name"] != CONTROL_NAME:
             self._skipped[kind.name] += 1
             return
+        check_field_types(kind, manifest)
         identity = kind, key_of(kind, manifest)
         if kind is KARPENTER_POOL and manifest["apiVersion"] == BETA_VERSION:
             manifest = self._convert(manifest)

@@ -27,7 +27,9 @@ _NUMBER = re.compile(
     r"[-+]?(?:(?P<octal>0[0-7]{1,22})|(?P<integer>0|[1-9](?:_?[0-9]){0,30}|0x[0-9a-fA-F]{1,16}|0o[0-7]{1,22})"
     r"|(?:[0-9]{1,30}\.[0-9]{0,30}|\.[0-9]{1,30})(?:[eE][-+]?[0-9]{1,2})?)"
 )
-_TEXT_FIELDS = frozenset(("labels", "matchLabels", "nodeSelector", "values", "value", "name", "namespace", "nodeName"))
+_TEXT_FIELDS = frozenset(
+    ("labels", "matchLabels", "nodeSelector", "values", "value", "name", "namespace", "nodeName", "uid")
+)
 """Kubernetes has only text in these, so an unquoted `1.10` or `no` is kept as written.
 
 Annotations are not among them: `do-not-disrupt: yes` must still protect its pod.
