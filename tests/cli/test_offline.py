@@ -84,7 +84,8 @@ def test_now_decides_which_schedules_are_open(ebbtide, inputs):
         (lambda item: item["metadata"].get("namespace") == "kube-system", "with -A"),
         (lambda item: item["metadata"]["name"] in ("web-0", "batch-0"), "running in default"),
         (lambda item: item["metadata"]["name"] == "light", "1 Node that the input lacks: light"),
-        (lambda item: item["kind"] == PDB.name, "no PodDisruptionBudget"),
+        (lambda item: item["metadata"].get("namespace") == "default", "namespace kube-system"),
+        (lambda item: item["kind"] in (PDB.name, "Deployment", "ReplicaSet", "DaemonSet"), "no PodDisruptionBudget"),
         (lambda item: item["kind"] == VOLUME_CLAIM.name, "default/data"),
         (lambda item: item["kind"] == VOLUME.name, "pv-data"),
     ],
@@ -93,6 +94,20 @@ def test_a_partial_dump_marks_the_result_incomplete(ebbtide, inputs, left_out, s
     out = ebbtide("plan", *inputs([item for item in cluster() if not left_out(item)], pool())).out
     (line,) = [line for line in out.splitlines() if line.startswith("INCOMPLETE")]
     assert said in line
+
+
+def test_a_small_dump_may_have_one_namespace_and_no_pdb(ebbtide, inputs):
+    out = ebbtide(
+        "plan", *inputs(node("a"), deployment("web", ["a"]), daemonset("logs", ["a"], namespace="default"))
+    ).out
+    assert "INCOMPLETE" not in out
+    assert "No PodDisruptionBudget was read" in out
+
+
+@pytest.mark.parametrize(("replicas", "namespace"), [(1, "kube-system"), (101, "shop")])
+def test_a_dump_with_add_ons_or_many_pods_is_expected_to_have_a_pdb(ebbtide, inputs, replicas, namespace):
+    flags = inputs(node("a"), deployment("web", ["a"]), deployment("dns", ["a"] * replicas, namespace=namespace))
+    assert "INCOMPLETE: no PodDisruptionBudget" in ebbtide("plan", *flags).out
 
 
 def test_explain_answers_each_target_in_order(ebbtide, inputs):

@@ -9,6 +9,7 @@ from ebbtide.model.kinds import (
     NODE,
     PDB,
     POD,
+    REPLICA_SET,
     STATEFUL_SET,
     VOLUME,
     VOLUME_CLAIM,
@@ -22,7 +23,10 @@ ByKind = Mapping[Kind, Sequence[Manifest]]
 
 _SNAPSHOT_TAKEN = "ebbtide.dev/snapshot-taken"
 _EXAMPLES = 3
-_RUNNING_COUNTS = {DEPLOYMENT: "readyReplicas", STATEFUL_SET: "readyReplicas", DAEMON_SET: "numberReady"}
+_SYSTEM = "kube-system"
+_MOST_PODS_WITHOUT_PDB = 100
+_WORKLOADS = (DEPLOYMENT, REPLICA_SET, STATEFUL_SET, DAEMON_SET)
+_RUNNING_COUNTS = {**dict.fromkeys(_WORKLOADS, "readyReplicas"), DAEMON_SET: "numberReady", PDB: "currentHealthy"}
 
 
 def marked_whole(manifest: Manifest, now: float) -> Manifest:
@@ -46,9 +50,23 @@ def find_gaps(objects: ByKind, *, live: bool) -> list[str]:
     gaps = [*_missing_pods(objects, namespaces), *_missing_volumes(objects, claims)]
     if absent := sorted(hosts - {node["metadata"]["name"] for node in objects[NODE]}):
         gaps.append(f"pods run on {counted(len(absent), 'Node')} that the input lacks: {listed(absent, _EXAMPLES)}")
-    if not objects.get(PDB):
+    if not objects.get(PDB) and not _may_have_no_pdb(objects):
         gaps.append("no PodDisruptionBudget was read; if the cluster has any, they may hold nodes")
     return gaps
+
+
+def _may_have_no_pdb(objects: ByKind) -> bool:
+    """A List shows no trace of a kind that had no items, so this is a guess.
+
+    Whoever dumped workloads asked for more than nodes and pods. A large cluster, or one with add-ons, nearly always
+    has a PodDisruptionBudget.
+    """
+    add_ons = any(_namespace(item) == _SYSTEM for kind in (DEPLOYMENT, REPLICA_SET) for item in objects.get(kind, ()))
+    return any(map(objects.get, _WORKLOADS)) and not add_ons and len(objects[POD]) <= _MOST_PODS_WITHOUT_PDB
+
+
+def _is_daemon(pod: Manifest) -> bool:
+    return any(owner.get("kind") == DAEMON_SET.name for owner in pod["metadata"].get("ownerReferences") or ())
 
 
 def _namespace(manifest: Manifest) -> str:
@@ -78,7 +96,8 @@ def _missing_pods(objects: ByKind, namespaces: set[str]) -> Iterator[str]:
     }
     if absent := sorted(running - namespaces):
         yield f"workloads are running in {listed(absent, _EXAMPLES)}, but none of the pods there was read"
-    elif len(namespaces) == 1:
+    elif len(namespaces) == 1 and (_SYSTEM in namespaces or not any(map(_is_daemon, objects[POD]))):
+        # Every cluster has a node agent, and it is seldom in the namespace that kubectl lists by default.
         yield f"all pods are in the namespace {min(namespaces)}; kubectl lists the others with -A"
 
 

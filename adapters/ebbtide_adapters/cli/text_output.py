@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from typing import TYPE_CHECKING
 
-from ebbtide.model.kinds import NODE
+from ebbtide.model.kinds import NODE, PDB
 from ebbtide.model.outcome import NodeVerdict, PodVerdict
 from ebbtide.model.units import format_duration, format_time
 from ebbtide_adapters.cli.plan_text import write_command
@@ -30,6 +30,8 @@ _VERDICTS = {
 def caveats(reading: Reading) -> list[str]:
     """What a reader must know before trusting the result."""
     notes = [f"INCOMPLETE: {gap}." for gap in reading.gaps]
+    if not reading.gaps and PDB.name not in reading.counts:
+        notes.append("No PodDisruptionBudget was read, so none holds a node.")
     if reading.assumed_pool:
         notes.append("No NodePool was read, so one with default settings is assumed over all worker nodes.")
     if not reading.offerings:
