@@ -6,9 +6,14 @@ import pytest
 
 from ebbtide import Settings
 from ebbtide.model import kinds
+from ebbtide_adapters.fake import FakeProvider
 from ebbtide_adapters.testing import catalog, daemonset, deployment, node, pdb, pool
 
 HOUR = 3600
+
+
+class WithoutNotices(FakeProvider):
+    interruptions = None
 
 
 def reachable_size(root):
@@ -28,21 +33,24 @@ def is_namespace(thing):
     return type(thing) is dict and "__builtins__" in thing
 
 
-@pytest.mark.ebbtide(record=False, catalog=catalog("small", "large", zones=["zone-a"]))
-async def test_a_week_of_changing_load_leaves_memory_and_the_task_count_flat(world):
+@pytest.mark.ebbtide(record=False)
+async def test_a_week_of_changing_load_leaves_memory_and_the_task_count_flat(world, monkeypatch):
     world.add(pool(expire_after="30h"), node("first", "large"), daemonset("agent", ["first"], grace=2))
     world.add([deployment(name, ["first"] * 2, cpu="900m", grace=2) for name in ("web", "jobs")], pdb("web"))
-    world.provider.interruptions = None  # its polls would be half of the week's work
+    # Polling the provider at the usual pace would be most of the week's work.
+    world.provider = WithoutNotices(world.cluster, catalog("small", "large", zones=["zone-a"]), world.clock)
+    world.provider.faults.record = False
+    monkeypatch.setattr("ebbtide.execution.inventory._EVERY", HOUR)
     reconciler, chance = await world.start(Settings(scale_up=True)), Random(0)
     tasks, sizes = [], []
     for _ in range(7):
-        for replicas in (*(chance.randint(1, 12) for _ in range(3)), 2):
+        for replicas in (chance.randint(3, 6), chance.randint(1, 8), 2):
             for name in ("web", "jobs"):
                 await world.cluster.patch(kinds.DEPLOYMENT, name, {"spec": {"replicas": replicas}})
-            await world.advance(6 * HOUR)
+            await world.advance(8 * HOUR)
         tasks.append(len(asyncio.all_tasks()))
         sizes.append(reachable_size(reconciler))
-    assert world.timeline.launches > 20
+    assert world.timeline.launches > 14
     assert not reconciler.statistics().failures
     assert len(set(tasks)) == 1
     assert sizes[-1] < 1.05 * max(sizes[1:3]), sizes

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from ebbtide.execution import drain, executor, gate, launching, marks, node_edits, pacing, successors, sweeping
+from ebbtide.execution import drain, gate, launching, marks, node_edits, pacing, successors, sweeping
 from ebbtide.model.budget import Budget
 from ebbtide.state.fleet import Fleet
 from ebbtide.state.setbacks import Setbacks
@@ -94,8 +94,14 @@ def keep_machines_that_never_came_up(patch):
     patch("ebbtide.state.conditions._LONGEST_BOOT", math.inf)
 
 
-def resume_nothing(patch):
-    patch(executor.Executor, "_resume_abandoned", do_nothing)
+def leave_load_balancers_with_every_write(patch):
+    honest = node_edits.NodeEdit.patch
+
+    def excluding(edit):
+        edit.leave_load_balancers()
+        return honest(edit)
+
+    patch(node_edits.NodeEdit, "patch", excluding)
 
 
 def write_taints_from_a_stale_copy(patch):
@@ -147,11 +153,11 @@ PLANTED = [
     ("untainted", evict_without_tainting, 0),
     ("stranded", forget_the_successors, 1),
     ("second-launch", invent_a_token_for_each_attempt, 1),
-    ("leak", keep_machines_that_never_came_up, 0),
-    ("leftover", resume_nothing, 0),
-    ("users-marks", write_taints_from_a_stale_copy, 0),
+    ("leak", keep_machines_that_never_came_up, 1),
+    ("leftover", leave_load_balancers_with_every_write, 0),
+    ("users-marks", write_taints_from_a_stale_copy, 2),
     ("users-marks", uncordon_with_every_write, 0),
-    ("owner", adopt_every_node, 0),
+    ("owner", adopt_every_node, 1),
     ("exception", crash_in_the_gate, 0),
     ("settles", roll_back_and_retry_for_ever, 0),
 ]
