@@ -123,7 +123,10 @@ class Drain:
         return [pod for pod in workload if pod.deleted_at is None or pod.deleted_at > stuck]
 
     def _paused(self) -> bool:
-        return pause_of(self._state, self._pool, self._command.reason) is not None
+        if (node := self._mark.node()) is None:
+            return False
+        pool = self._state.fleet.pool_of(node)
+        return pool is None or pause_of(self._state, pool, self._command.reason) is not None
 
     def _enqueue(self, pods: Collection[Pod]) -> None:
         for pod in pods:

@@ -124,7 +124,9 @@ class Gate:
     def _pass(self, calls: TaskGroup) -> Work[None]:
         if self._clock.now() < self.held_until:
             return
-        self._order = self._order or sorted(self._requests.values(), key=lambda r: hardness(r.pod.shape), reverse=True)
+        self._order = self._order or sorted(
+            self._requests.values(), key=lambda r: (r.ticket.doomed, hardness(r.pod.shape)), reverse=True
+        )
         self._pacing.forget_seen()
         closed: set[str] | None = None
         for request in self._order:
@@ -184,7 +186,8 @@ class Gate:
     def _is_open(self, ticket: Ticket, pod: Pod) -> bool:
         """What not even a deadline overrides."""
         state, node, reason = self._state, self._state.nodes.get(ticket.node), ticket.command.reason
-        if node is None or not node.taint(keys.DISRUPTED) or pause_of(state, state.fleet.pool_of(node), reason):
+        pool = state.fleet.pool_of(node) if node and node.taint(keys.DISRUPTED) else None
+        if pool is None or pause_of(state, pool, reason):
             return False
         return ticket.doomed or not any(staleness(state, [pod], reason, cluster_only=True))
 

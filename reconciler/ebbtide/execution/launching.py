@@ -102,7 +102,10 @@ async def _launch_and_wait(tools: Tools, arrival: Arrival, pool: NodePool) -> No
             edit.annotate(key, value)
 
     await edit_node(tools.api, node.name, stamp)
-    awaited = [name for name, amount in request.offering.allocatable.items() if amount and "/" in name]
+    sold = state.fleet.catalog.listed(request.offering.key) or request.offering  # not what was copied from other nodes
+    asked = {name for claim in state.occupancy.claims_on(request.token) for name in claim.phantom.shape.requests}
+    promised = [name for name, amount in request.offering.allocatable.items() if amount and "/" in name]
+    awaited = [name for name in promised if name in sold.allocatable or name in asked]
 
     def counts() -> bool:
         now = state.nodes.get(node.name)

@@ -73,6 +73,8 @@ class Successors:
                 raise Abandon(f"pod {stranded.key} is unschedulable")
         elif waiting or waited < self._patience(pod.owner, len(living)):
             return False
+        elif pod.owner:  # its successor may yet come, when its room has gone
+            state.stranded[pod.owner] = state.now()
         state.occupancy.release(claim)
         return True
 
@@ -82,5 +84,5 @@ class Successors:
             return 0.0
         controller = self._state.workloads.controllers.get(owner)
         if controller is None:
-            return _STRANDED_AFTER
+            return _SUCCESSOR_WAIT if owner.kind == "Job" else _STRANDED_AFTER  # a Job backs off first
         return _SUCCESSOR_WAIT if living < controller.replicas else 0.0

@@ -10,7 +10,7 @@ import orjson
 
 from ebbtide.events import CommandFinished, CommandRolledBack, CommandStarted, NodeTerminated
 from ebbtide.execution.calls import Abandon
-from ebbtide.execution.drain import TICK, Drain
+from ebbtide.execution.drain import TICK, Drain, reclaimed_at
 from ebbtide.execution.handover import reattach
 from ebbtide.execution.launching import SETTLING
 from ebbtide.execution.marks import ABORTED, Mark
@@ -231,7 +231,14 @@ class Transaction:
             except FAILURES as error:
                 log.error("cannot remove the replacement %s: %s", token, error, extra=undertaking.log_fields)
 
-        await together(partial(remove, replacement.name) for replacement in command.replacements)
+        for mark in map(undertaking.marks.__getitem__, undertaking.kept):
+            if (node := mark.node()) and reclaimed_at(self._state, node) is not None:  # it cannot wait for the rest
+                await mark.erase()
+                self._state.commitments.let_go(mark.name)
+        gone = sum(name not in self._state.nodes for name in command.nodes)
+        static = {name for name, pool in self._state.fleet.pools.items() if pool.replicas is not None}
+        spare = [r for index, r in enumerate(command.replacements) if index >= gone or r.pool not in static]
+        await together(partial(remove, replacement.name) for replacement in spare)
         await together(undertaking.marks[name].erase for name in undertaking.kept)
         tally.commands[command.method, "rolled-back"] += 1
         tally.publish(CommandRolledBack(command, str(cause)))

@@ -14,6 +14,7 @@ from ebbtide.state.conditions import Health
 
 _PATIENCE = 5.0
 """A pod gets this long to be bound, and its siblings to show up, before a node is launched for it."""
+_SUCCESSOR_COMES_WITHIN = 900.0
 
 
 class ScaleUp:
@@ -45,7 +46,8 @@ class ScaleUp:
 
     def _wanting(self, round: Round) -> list[Pod]:
         state, found = round.state, []
-        for owner in [owner for owner in state.stranded if all(pod.node for pod in state.occupancy.pods_of(owner))]:
+        overdue = [owner for owner, since in state.stranded.items() if since + _SUCCESSOR_COMES_WITHIN < state.now()]
+        for owner in [owner for owner in overdue if all(pod.node for pod in state.occupancy.pods_of(owner))]:
             del state.stranded[owner]
         for pod in state.occupancy.pending.values():
             ours = round.settings.scale_up or pod.owner in state.stranded
@@ -62,7 +64,8 @@ class ScaleUp:
         state, coming = round.state, False
         for token, instance in state.fleet.launches.items():
             nodes = state.fleet.nodes_of(instance.provider_id)
-            booting = all(state.conditions.health(node) is Health.BOOTING for node in nodes)
+            young = state.now() - round.settings.launch_timeout
+            booting = all(state.conditions.health(n) is Health.BOOTING and (n.created or 0.0) > young for n in nodes)
             coming |= booting and not instance.terminating and token not in state.commitments.arrivals
         if coming:
             round.wake(state.now() + 30)

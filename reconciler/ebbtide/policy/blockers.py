@@ -23,6 +23,7 @@ INSTANCES, OFFERINGS, DRIFT = "provider instances", "provider offerings", "provi
 
 _CONTROL_PLANE = ("node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master")
 _ALWAYS_NEEDED = (INSTANCES, *(kind.plural for kind in (*kinds.CUSTOM_KINDS, kinds.NODE, kinds.POD, kinds.CONFIG_MAP)))
+_IN_OTHER_HANDS = ("Leaving", "Draining", "Cordoned")
 _STORAGE = ("persistentvolume", "csi", "storage", "volumeattachments")
 
 
@@ -40,10 +41,11 @@ def blockers(state: ClusterState, settings: Settings, node: Node, reason: Reason
     if paused := pause_of(state, pool, reason):
         yield paused
     yield from staleness(state, pods, reason)
-    yield from _busy_blockers(state, settings, node)
+    doomed = is_doomed(state, node, reason)
+    yield from (b for b in _busy_blockers(state, settings, node) if not doomed or b.code in _IN_OTHER_HANDS)
     if reason in CONSOLIDATING:
         yield from _timing_blockers(state, settings, node, pool, reason)
-    if not is_doomed(state, node, reason):
+    if not doomed:
         yield from opt_outs(node)
         yield from _rest_blockers(state, node)
         yield from pod_blockers(state, settings, pods, reason, limited=has_hard_limit(pool, reason))

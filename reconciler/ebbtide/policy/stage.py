@@ -25,7 +25,7 @@ def closed_nodes(state: ClusterState) -> set[str]:
     closed = {*state.conditions.outdated(), *state.conditions.unsettled()}
     closed.update(doubt.removeprefix("node/") for doubt in state.unreadable)
     for token, arrival in state.commitments.arrivals.items():
-        if token in state.occupancy.projected.table.row_of:
+        if token in state.occupancy.projected.table.row_of and token not in state.nodes:
             closed.update((token, *(node.name for node in state.fleet.nodes_of(arrival.provider_id))))
     return closed
 

@@ -134,6 +134,10 @@ class Workshop:
         leaving, coming = [*nodes, *self._taken], [*solution.replacements, *self._promised]
         for quota in overdrawn_quotas(state, leaving, coming) if starting else ():
             solution.objection = Blocker("ProviderQuota", quota.detail)
+        static = [pool for pool in map(state.fleet.pool_of, nodes) if pool and pool.replicas is not None]
+        if starting and launch and len(job.owed) < len(static):
+            detail = f"pool {static[0].name} has spec.replicas, and no replacement can be launched now"
+            solution.objection = Blocker("CannotLaunch", detail, "leave room in limits.nodes for one more")
         return self._finished(job, solution)
 
     def _grow(self, job: _Job) -> Work[Solution]:
@@ -152,6 +156,11 @@ class Workshop:
             if len(packing.unpacked) >= len(homeless):
                 break
             bins, wants = [*job.owed, *packing.bins], [want for _, packed in packing.bins for want in packed]
+        if job.reason in _BEST_EFFORT and solution.bins:  # buy nothing for the pods that stay without room
+            placed = replace(job, moves=[move for move in job.moves if move.pod.key in solution.placements])
+            leaner, _ = yield from self._play(placed, solution.bins)
+            if leaner.works:
+                return replace((yield from self._trim(placed, leaner)), stuck=solution.stuck)
         return solution
 
     def _play(self, job: _Job, bins: Sequence[Bin]) -> Work[tuple[Solution, list[Want]]]:

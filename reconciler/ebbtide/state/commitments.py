@@ -54,6 +54,8 @@ class Commitments:
 
     def expect(self, command: str, replacement: Replacement, node: Node, daemons: Iterable[Pod]) -> None:
         self.arrivals[replacement.name] = Arrival(command, replacement)
+        if replacement.name in self._occupancy.nodes:  # a provider may name the node after its token
+            return
         layout = self._occupancy.project()
         row = layout.put_node(node)
         for daemon in daemons:

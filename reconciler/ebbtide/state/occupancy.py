@@ -92,9 +92,8 @@ class Occupancy:
 
     def put_node(self, node: Node) -> None:
         is_new = node.name not in self.nodes
+        self.drop_planned(node.name)
         self.nodes[node.name] = node
-        if is_new:
-            self.drop_planned(node.name)
         for layout in self._layouts():
             layout.put_node(node)
         for pod in self.pods_on(node.name) if is_new else ():
@@ -168,7 +167,7 @@ class Occupancy:
 
     def drop_planned(self, name: str) -> None:
         """Take a row out of the projection. Claims on it lose their room."""
-        if self._projection and name in self._projection.table.row_of:
+        if self._projection and name in self._projection.table.row_of and name not in self.nodes:
             for claim in list(self.claims_on(name)):
                 self.retarget(claim, None)
             self._projection.drop_node(name)
