@@ -9,7 +9,7 @@ from ebbtide.model.pod import Pod, Shape
 from ebbtide.scheduling.fit import Fit
 from ebbtide.scheduling.market import Market
 from ebbtide.scheduling.node_filters import node_mask
-from ebbtide.scheduling.scores import likeliest
+from ebbtide.scheduling.scores import likely
 from ebbtide.scheduling.work import Work
 from ebbtide.state.layout import Layout
 from ebbtide.state.node_table import Mask
@@ -78,7 +78,7 @@ def rehearse(
             fit = Fit(layout, pod)
             rows = fit.rows(open_rows)
             if len(rows):
-                row = likeliest(layout, pod.shape, rows, chance)
+                row = likely(layout, pod.shape, rows, chance)
                 if move.overlaps and move.source is not None:
                     layout.remove(pod, move.source)
                 layout.add(pod, row)

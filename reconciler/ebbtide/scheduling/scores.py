@@ -14,7 +14,7 @@ from ebbtide.state.node_table import Amounts, Rows
 
 # Plugin weights times the 100 points that each plugin can give.
 _TAINTS, _NODE_AFFINITY, _SPREAD, _POD_AFFINITY = 300, 200, 200, 200
-_FEW = 8
+_FEW, _VERY_MANY, _DRAWS = 8, 100, 4
 _NO_ROWS = np.zeros(0, dtype=np.intp)
 
 
@@ -31,6 +31,18 @@ def likeliest(layout: Layout, shape: Shape, rows: Rows, chance: Random) -> int:
     if len(best) <= _FEW:  # so that a close call does not depend on the order in which nodes were first seen
         best.sort(key=lambda row: layout.table.node(row).name)
     return best[int(chance.random() * len(best))]
+
+
+def likely(layout: Layout, shape: Shape, rows: Rows, chance: Random) -> int:
+    """Like `likeliest`, but among very many nodes just the emptiest of a few.
+
+    There the scheduler's own choice is a lottery, and any roomy node shows as well that the pod has a place.
+    """
+    if len(rows) < _VERY_MANY:
+        return likeliest(layout, shape, rows, chance)
+    used, size = layout.scored_cpu.item, layout.allocatable["cpu"].item
+    drawn: list[int] = [rows.item(int(chance.random() * len(rows))) for _ in range(_DRAWS)]
+    return min(drawn, key=lambda row: used(row) / (size(row) or 1))
 
 
 def _sample(rows: Rows, nodes: int, chance: Random) -> Rows:
