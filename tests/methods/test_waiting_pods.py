@@ -3,9 +3,10 @@
 import pytest
 
 from ebbtide import Settings
-from ebbtide.model import kinds
+from ebbtide.model import keys, kinds
 from ebbtide.model.selectors import Taint
-from ebbtide_adapters.testing import deployment, node, pod, pool
+from ebbtide_adapters.testing import anti_affinity, deployment, node, pod, pool
+from tests.execution.scenes import serving, set_taints
 from tests.support.deciding import changed, plan, spare
 
 
@@ -60,3 +61,23 @@ async def test_scale_up_stays_within_the_pools_limits(world):
     await world.start(Settings(scale_up=True))
     await world.settle()
     assert sum("nodeName" in member["spec"] for member in world.pods.values()) == 2
+
+
+@pytest.mark.ebbtide
+async def test_scale_up_buys_nothing_for_the_pods_that_would_stay_pending(world):
+    world.add(pool(consolidate_after="10m"), deployment("web", [None] * 5, anti_affinity("web", keys.ZONE)))
+    await world.start(Settings(scale_up=True))
+    await world.advance(80)
+    assert world.timeline.launches == sum("nodeName" in member["spec"] for member in world.pods.values()) == 3
+
+
+@pytest.mark.ebbtide
+async def test_a_node_that_keeps_a_startup_taint_delays_scale_up_only_for_the_launch_timeout(world):
+    world.add(pool(), deployment("first", [None], cpu=1.5))
+    await world.start(Settings(scale_up=True, launch_timeout=100))
+    await world.advance(80)
+    [stuck] = world.nodes
+    await set_taints(world, stuck, lambda taints: [*taints, {"key": "readiness.k8s.io/cni", "effect": "NoSchedule"}])
+    world.add(deployment("second", [None], cpu=1.5))
+    await world.until(lambda: serving(world, "second"), within=200)
+    assert world.timeline.launches == 2

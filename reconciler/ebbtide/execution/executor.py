@@ -91,7 +91,7 @@ class Executor:
         for node in [node for node in state.nodes.values() if keys.COMMAND in node.annotations]:
             record = record_on(node)
             known = record is None or record.id in state.commitments.running or record.id in self._ended
-            if record and not known and node.name not in state.commitments.departures:
+            if record and not known and node.name not in state.commitments.departures and state.fleet.answers_for(node):
                 found.setdefault(record.id, []).append((node, record))
         for command, transaction in [self._resume(marked) for marked in found.values()]:
             try:

@@ -8,6 +8,7 @@ import anyio
 
 from ebbtide.execution.calls import Cloud
 from ebbtide.policy.blockers import DRIFT, INSTANCES, OFFERINGS
+from ebbtide.policy.notices import note_warning
 from ebbtide.ports import InterruptionSource, ProviderError
 from ebbtide.state.cluster import ClusterState
 from ebbtide.state.topics import Topic
@@ -92,5 +93,7 @@ class Inventory:
                 known = fleet.interruptions.get(notice.provider_id)
                 if fleet.nodes_of(notice.provider_id) and (known is None or known.deadline is None):
                     fleet.interruptions[notice.provider_id] = notice
+                    for node in fleet.nodes_of(notice.provider_id):
+                        note_warning(self._state, node)
                     self._state.topics.notify(Topic.PLANS, Topic.FLEET)
             await anyio.sleep(_CLOSEST)

@@ -15,7 +15,7 @@ from ebbtide.model.node import Node
 from ebbtide.model.offering import LaunchRequest, Offering
 from ebbtide.model.pool import NodePool
 from ebbtide.model.record import Launched, read_launched
-from ebbtide.model.units import format_duration, format_quantity
+from ebbtide.model.units import Resources, format_duration, format_quantity
 from ebbtide.policy.blockers import DRIFT, INSTANCES, OFFERINGS
 from ebbtide.ports import InsufficientCapacity, ProviderError
 from ebbtide.scheduling.market import daemons_for
@@ -83,6 +83,15 @@ def _request(tools: Tools, arrival: Arrival, pool: NodePool) -> LaunchRequest:
     )
 
 
+def _promised(tools: Tools, arrival: Arrival) -> Resources:
+    """What the node is held to. An extended resource only seen on other nodes counts if its pods request it."""
+    state, offering = tools.state, arrival.replacement.offering
+    listed = state.fleet.catalog.listed(offering.key) or offering
+    claims = state.occupancy.claims_on(arrival.replacement.name)
+    binding = {*listed.allocatable, *(resource for claim in claims for resource in claim.phantom.shape.requests)}
+    return {name: amount for name, amount in offering.allocatable.items() if "/" not in name or name in binding}
+
+
 async def _launch_and_wait(tools: Tools, arrival: Arrival, pool: NodePool) -> Node:
     state, request = tools.state, _request(tools, arrival, pool)
     while not (instance := await tools.cloud(lambda provider: provider.launch(request))).provider_id:
@@ -102,10 +111,7 @@ async def _launch_and_wait(tools: Tools, arrival: Arrival, pool: NodePool) -> No
             edit.annotate(key, value)
 
     await edit_node(tools.api, node.name, stamp)
-    sold = state.fleet.catalog.listed(request.offering.key) or request.offering  # not what was copied from other nodes
-    asked = {name for claim in state.occupancy.claims_on(request.token) for name in claim.phantom.shape.requests}
-    promised = [name for name, amount in request.offering.allocatable.items() if amount and "/" in name]
-    awaited = [name for name in promised if name in sold.allocatable or name in asked]
+    awaited = [resource for resource, amount in _promised(tools, arrival).items() if amount and "/" in resource]
 
     def counts() -> bool:
         now = state.nodes.get(node.name)
@@ -132,7 +138,7 @@ async def inspect(tools: Tools, arrival: Arrival, name: str) -> None:
     if (node := state.nodes.get(name)) is None:
         raise Abandon(f"the replacement {name} has vanished")
     if node.instance_type == offering.instance_type:
-        await _check_size(tools, node, offering)
+        await _check_size(tools, node, offering, _promised(tools, arrival))
     if drift := state.conditions.drifted().get(name):
         cause, pool = f"the replacement {name} arrived drifted: {drift.detail}", state.fleet.pool_of(node)
         launched = read_launched(node.annotations)
@@ -141,10 +147,10 @@ async def inspect(tools: Tools, arrival: Arrival, name: str) -> None:
         raise Abandon(cause)
 
 
-async def _check_size(tools: Tools, node: Node, offering: Offering) -> None:
+async def _check_size(tools: Tools, node: Node, offering: Offering, promised: Resources) -> None:
     """Remember by how much it falls short, so that the next plan is made with its true size."""
-    sizes = {resource: node.allocatable.get(resource, 0) for resource in offering.allocatable}
-    short = {resource: amount for resource, amount in sizes.items() if amount < offering.allocatable[resource]}
+    sizes = {resource: node.allocatable.get(resource, 0) for resource in promised}
+    short = {resource: amount for resource, amount in sizes.items() if amount < promised[resource]}
 
     def remember(control: Control) -> dict[str, str]:
         known = {**control.sizes.get(size_key(offering), {}), **short}
@@ -153,7 +159,6 @@ async def _check_size(tools: Tools, node: Node, offering: Offering) -> None:
     if short:
         await write_notes(tools.api, tools.settings.namespace, remember)
     for resource, amount in short.items():
-        promised, matters = offering.allocatable[resource], resource in _SIZED or "/" in resource
-        if matters and amount < _SIZE_TOLERANCE * promised:
-            has, wanted = format_quantity(resource, amount), format_quantity(resource, promised)
+        if (resource in _SIZED or "/" in resource) and amount < _SIZE_TOLERANCE * promised[resource]:
+            has, wanted = format_quantity(resource, amount), format_quantity(resource, promised[resource])
             raise Abandon(f"{node.name} has {has} of {resource}, and {wanted} was advertised", retry_soon=True)

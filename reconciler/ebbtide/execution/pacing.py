@@ -4,7 +4,7 @@ import math
 
 from ebbtide.execution.handover import is_relieved
 from ebbtide.model.pod import Owner, Pod
-from ebbtide.policy.availability import shortfall
+from ebbtide.policy.availability import awaited_ordinal, shortfall
 from ebbtide.policy.pod_blockers import binding_pdbs
 from ebbtide.settings import Settings
 from ebbtide.state.cluster import ClusterState
@@ -47,6 +47,8 @@ class Pacing:
         ):
             return f"pod {pod.key} waits for a pod of {owner} to find a node"
         unseen = [other for other, _ in self._unseen.values() if other.uid != pod.uid and self._shows(other)]
+        if lower := awaited_ordinal(state, pod, unseen):
+            return f"pod {pod.key} would not be recreated until pod {lower.key} is Ready"
         if pdbs := binding_pdbs(state, pod):
             taken = sum(pdbs[0] in binding_pdbs(state, other) for other in unseen if other.ready)
             allowed = pdbs[0].waives(pod) or pdbs[0].allowed > taken

@@ -72,6 +72,8 @@ class Steering:
             yield 5
             if node.name in state.commitments.departures or state.setbacks.resting(("steering", node.name)):
                 continue
+            if not state.fleet.answers_for(node):
+                continue
             taint, notes = node.taint(keys.OUTDATED), node.annotations
             current = _Wanted(
                 taint.value if taint else "", notes.get(keys.DRIFTED_SINCE), notes.get(keys.LAST_POD_LEFT)

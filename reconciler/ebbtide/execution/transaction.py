@@ -231,14 +231,24 @@ class Transaction:
             except FAILURES as error:
                 log.error("cannot remove the replacement %s: %s", token, error, extra=undertaking.log_fields)
 
-        for mark in map(undertaking.marks.__getitem__, undertaking.kept):
-            if (node := mark.node()) and reclaimed_at(self._state, node) is not None:  # it cannot wait for the rest
-                await mark.erase()
-                self._state.commitments.let_go(mark.name)
-        gone = sum(name not in self._state.nodes for name in command.nodes)
-        static = {name for name, pool in self._state.fleet.pools.items() if pool.replicas is not None}
-        spare = [r for index, r in enumerate(command.replacements) if index >= gone or r.pool not in static]
-        await together(partial(remove, replacement.name) for replacement in spare)
+        await self._release_doomed()
+        await together(partial(remove, token) for token in self._spare_replacements())
         await together(undertaking.marks[name].erase for name in undertaking.kept)
         tally.commands[command.method, "rolled-back"] += 1
         tally.publish(CommandRolledBack(command, str(cause)))
+
+    async def _release_doomed(self) -> None:
+        """A node that the cloud is taking needs a command of its own, and cannot wait for this one to end."""
+        for name in list(self._undertaking.kept):
+            mark = self._undertaking.marks[name]
+            if (node := mark.node()) and reclaimed_at(self._state, node) is not None:
+                await mark.erase()
+                self._state.commitments.let_go(name)
+
+    def _spare_replacements(self) -> list[str]:
+        """Their tokens. A static pool keeps one replacement for each node that it has already lost."""
+        command, state = self._undertaking.command, self._state
+        static = {name for name, pool in state.fleet.pools.items() if pool.replicas is not None}
+        lost = sum(name not in state.nodes for name in command.nodes)
+        owed = [replacement.name for replacement in command.replacements if replacement.pool in static][:lost]
+        return [replacement.name for replacement in command.replacements if replacement.name not in owed]

@@ -1,6 +1,6 @@
 """What drift, expiration, repair and a host's methods share: nodes that must go whether or not it saves."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from ebbtide.methods.method import Round
 from ebbtide.methods.room import MOST_NODES
@@ -14,8 +14,19 @@ Due = Mapping[str, tuple[float, str]]
 """For each node, since when it has had to go, and why."""
 
 
-def replace_nodes(round: Round, due: Due, reason: Reason, rank: Rank, rank_if_empty: Rank | None = None) -> Work[None]:
-    """Occupied nodes go several at a time, because their pods together fill machines better than each node's alone."""
+def replace_nodes(
+    round: Round,
+    due: Due,
+    reason: Reason,
+    rank: Rank,
+    rank_if_empty: Rank | None = None,
+    *,
+    has_turn: Callable[[Node], bool] = lambda _: True,
+) -> Work[None]:
+    """Occupied nodes go several at a time, because their pods together fill machines better than each node's alone.
+
+    `has_turn` is a limit for each pool, beside the budgets, on nodes that go alone.
+    """
     state = round.state
     if not due or not (room := round.room(reason)):
         return
@@ -31,7 +42,7 @@ def replace_nodes(round: Round, due: Due, reason: Reason, rank: Rank, rank_if_em
         peers = [node for node in line if state.fleet.pool_names(node) == pools]
         alone = head.name in empty or head.name == round.settings.own_node or rank is Rank.URGENT
         if alone:
-            batch = [head] if room.has_place_for(head) else []
+            batch = [head] if room.has_place_for(head) and has_turn(head) else []
         else:
             batch = room.batch((node for node in peers if node.name != round.settings.own_node), most)
         yield 20 + len(line) // 2

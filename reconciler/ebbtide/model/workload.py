@@ -29,6 +29,8 @@ class Controller(Struct, frozen=True, gc=False):
     surge: bool | None = None
     pinned_to: str = ""
     """The template's `nodeName`: successors bypass the scheduler."""
+    parallel: bool = False
+    """A StatefulSet that recreates a pod without waiting for those of lower ordinals."""
 
 
 def read_controller(manifest: Manifest) -> Controller:
@@ -40,7 +42,8 @@ def read_controller(manifest: Manifest) -> Controller:
     with reading("status"):
         rolling = not spec.get("paused") and _is_rolling(status, strategy, replicas)
     surge = surge_wish(parse_labels(meta.get("annotations")))
-    return Controller(replicas, controller_of(meta), rolling, strategy.get("type") == "Recreate", surge, pinned_to)
+    recreates, parallel = strategy.get("type") == "Recreate", spec.get("podManagementPolicy") == "Parallel"
+    return Controller(replicas, controller_of(meta), rolling, recreates, surge, pinned_to, parallel)
 
 
 def _is_rolling(status: Manifest, strategy: Manifest, replicas: int) -> bool:

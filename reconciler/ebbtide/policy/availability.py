@@ -1,5 +1,7 @@
 """How much of a workload is down, and whether a single replica gets its successor first."""
 
+import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from ebbtide.model import keys
@@ -37,6 +39,27 @@ def in_motion(state: ClusterState, owner: Owner | None) -> bool:
         not pod.terminal and (pod.deleted_at is not None or (not pod.ready and pod.created > since))
         for pod in state.occupancy.pods_of(owner)
     )
+
+
+def awaited_ordinal(state: ClusterState, pod: Pod, evicted: Iterable[Pod] = ()) -> Pod | None:
+    """The pod that a Ready pod's successor would wait for: an ordered StatefulSet creates none above one that is down.
+
+    `evicted` are pods that count as down although the watch does not show it yet.
+    """
+    owner = pod.owner
+    if owner is None or owner.kind != "StatefulSet" or not pod.ready or (own := _ordinal(pod)) == math.inf:
+        return None
+    if (controller := state.workloads.controllers.get(owner)) and controller.parallel:
+        return None
+    down = [other for other in state.occupancy.pods_of(owner) if not (other.ready and other.active)]
+    down += [claim.phantom for claim in state.occupancy.claims_of(owner) if claim.displaced]
+    down += [other for other in evicted if other.owner == owner]
+    return min((other for other in down if _ordinal(other) < own), key=_ordinal, default=None)
+
+
+def _ordinal(pod: Pod) -> float:
+    suffix = pod.key.rpartition("-")[2]
+    return float(suffix) if suffix.isdecimal() else math.inf
 
 
 def wants_surge(state: ClusterState, pod: Pod) -> bool:

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from ebbtide.model import keys
 from ebbtide.model.outcome import Blocker
-from ebbtide.model.pod import Pod, Role
+from ebbtide.model.pod import Owner, Pod, Role
 from ebbtide.model.units import format_time
 from ebbtide.model.workload import Pdb
-from ebbtide.policy.availability import STARTUP_TIME, in_motion, shortfall, surge_obstacle, wants_surge
+from ebbtide.policy.availability import STARTUP_TIME, awaited_ordinal, in_motion, shortfall, surge_obstacle, wants_surge
 from ebbtide.scheduling.node_filters import ignores_our_taint
 from ebbtide.settings import Settings
 from ebbtide.state.cluster import ClusterState
@@ -92,11 +92,21 @@ def workload_blockers(state: ClusterState, settings: Settings, pod: Pod, *, cons
             health = f" ({pdb.healthy} healthy, {pdb.desired} needed)"
             remedy = f"add a replica or relax the budget; a single replica can use the annotation {keys.SURGE}=true"
             yield _about(pod, "PodDisruptionBudget", what + health, remedy, passing=in_motion(state, pod.owner))
-    elif pod.owner and pod.ready and state.occupancy.has_unready(pod.owner):
-        short = shortfall(state, settings, pod.owner)
-        failing = [other.key for other in short.starting if other.created < state.now() - STARTUP_TIME]
-        if len(failing) >= short.limit:
-            what = f"belongs to {pod.owner}, whose newer pods are not Ready: {', '.join(sorted(failing))}"
-            yield _about(pod, "WorkloadDegraded", what, "repair them, or give the workload a PodDisruptionBudget")
+    if pod.owner and pod.ready and state.occupancy.has_unready(pod.owner):
+        yield from _degradation(state, settings, pod, pod.owner, has_pdb=bool(pdbs))
     if consolidating and (workload := state.workloads.rolling_out(pod.owner)):
         yield _about(pod, "Rollout", f"belongs to {workload}, which is rolling out", "wait for the rollout")
+
+
+def _degradation(
+    state: ClusterState, settings: Settings, pod: Pod, owner: Owner, *, has_pdb: bool
+) -> Iterator[Blocker]:
+    if lower := awaited_ordinal(state, pod):
+        what = f"would not be recreated by {owner} until pod {lower.key} is Ready"
+        yield _about(pod, "WorkloadDegraded", what, f"repair pod {lower.key}", passing=in_motion(state, owner))
+    elif not has_pdb:
+        short = shortfall(state, settings, owner)
+        failing = [other.key for other in short.starting if other.created < state.now() - STARTUP_TIME]
+        if len(failing) >= short.limit:
+            what = f"belongs to {owner}, whose newer pods are not Ready: {', '.join(sorted(failing))}"
+            yield _about(pod, "WorkloadDegraded", what, "repair them, or give the workload a PodDisruptionBudget")

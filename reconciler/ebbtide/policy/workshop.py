@@ -12,6 +12,7 @@ from ebbtide.model.pod import Pod
 from ebbtide.model.pool import Policy
 from ebbtide.policy.allowance import overdrawn_quotas
 from ebbtide.policy.alternatives import alternatives_to, variety_blocker
+from ebbtide.policy.notices import warned_machines
 from ebbtide.policy.stage import Stage
 from ebbtide.policy.worth import balance_blocker, disruption_cost, price_blocker, price_of, purse_for, saving
 from ebbtide.scheduling.fit import Fit
@@ -19,6 +20,7 @@ from ebbtide.scheduling.market import Market, Purse
 from ebbtide.scheduling.packing import Bin, Want, holds, pack
 from ebbtide.scheduling.rehearsal import Move
 from ebbtide.scheduling.work import Work
+from ebbtide.state.node_table import Mask
 
 _ATTEMPTS = 6
 _BEST_EFFORT = (Reason.INTERRUPTED, Reason.PENDING)
@@ -52,6 +54,9 @@ class _Job:
     purse: Purse | None
     pays: bool
     """The replacements must cost less than the nodes."""
+    starting: bool
+    """No command is running for these nodes yet."""
+    may_launch: bool
     owed: Sequence[Bin] = ()
 
 
@@ -116,12 +121,21 @@ class Workshop:
         `following` nodes will go right after these. Machines are then sized for their pods too, because a few large
         ones fill better than many small ones, and only those that these nodes need are launched.
         """
-        state, starting = self._state, moves is None
-        purse = purse_for(state, self._settings, self.market, nodes, reason, self._promised) if launch else None
+        starting = moves is None
         moves = self.stage.moves_from(node.name for node in nodes) if moves is None else moves
-        purse = purse if purse and purse.affordable().any() else None
-        job = _Job(nodes, reason, moves, avoiding, purse, pays=reason is Reason.UNDERUTILIZED)
-        if starting and job.purse and not job.pays:
+        job = _Job(nodes, reason, moves, avoiding, None, reason is Reason.UNDERUTILIZED, starting, launch)
+        warned = warned_machines(self._state, self.market, nodes) if launch else None
+        solution = yield from self._solve(job, following, shunned=warned)
+        if warned is not None and not (solution.works or job.pays):  # a machine at risk is better than none
+            solution = yield from self._solve(job, following, shunned=None)
+        return solution
+
+    def _solve(self, job: _Job, following: Sequence[Node], shunned: Mask | None) -> Work[Solution]:
+        nodes = job.nodes
+        if job.may_launch:
+            purse = purse_for(self._state, self._settings, self.market, nodes, job.reason, self._promised, shunned)
+            job = replace(job, purse=purse if purse.affordable().any() else None)
+        if job.starting and job.purse and not job.pays:
             job = replace(job, owed=(yield from self._owed(nodes, job.purse)))
         solution = yield from self._grow(job)
         if following and solution.works and solution.bins and not job.owed:
@@ -131,14 +145,19 @@ class Workshop:
             if roomy.works:
                 roomy = yield from self._trim(replace(job, pays=False), roomy, shrink=False)
                 solution = solution if self._too_dear(job, roomy.replacements) else roomy
-        leaving, coming = [*nodes, *self._taken], [*solution.replacements, *self._promised]
-        for quota in overdrawn_quotas(state, leaving, coming) if starting else ():
-            solution.objection = Blocker("ProviderQuota", quota.detail)
-        static = [pool for pool in map(state.fleet.pool_of, nodes) if pool and pool.replicas is not None]
-        if starting and launch and len(job.owed) < len(static):
-            detail = f"pool {static[0].name} has spec.replicas, and no replacement can be launched now"
-            solution.objection = Blocker("CannotLaunch", detail, "leave room in limits.nodes for one more")
+        if job.starting:
+            solution.objection = self._shrinkage(job, solution) or solution.objection
         return self._finished(job, solution)
+
+    def _shrinkage(self, job: _Job, solution: Solution) -> Blocker | None:
+        """Why the solution would leave a static pool, or a group of the provider's, with too few nodes."""
+        static = [pool for pool in map(self._state.fleet.pool_of, job.nodes) if pool and pool.replicas is not None]
+        if job.may_launch and len(job.owed) < len(static):
+            detail = f"pool {static[0].name} has spec.replicas, and no replacement can be launched now"
+            return Blocker("CannotLaunch", detail, "leave room in limits.nodes for one more")
+        leaving, coming = [*job.nodes, *self._taken], [*solution.replacements, *self._promised]
+        overdrawn = overdrawn_quotas(self._state, leaving, coming)
+        return Blocker("ProviderQuota", overdrawn[-1].detail) if overdrawn else None
 
     def _grow(self, job: _Job) -> Work[Solution]:
         """Pods that find no node are packed onto new machines, and the whole is rehearsed again until it works.

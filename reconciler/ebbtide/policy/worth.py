@@ -13,6 +13,7 @@ from ebbtide.policy.blockers import OFFERINGS
 from ebbtide.scheduling.market import Market, Purse, planned_node, stock_of
 from ebbtide.settings import Settings
 from ebbtide.state.cluster import ClusterState
+from ebbtide.state.node_table import Mask
 
 _BALANCED_THRESHOLD = 0.5
 _SMALL_CLUSTER = 12
@@ -83,11 +84,14 @@ def purse_for(
     nodes: Sequence[Node],
     reason: Reason,
     promised: Iterable[Replacement] = (),
+    shunned: Mask | None = None,
 ) -> Purse:
     """What may be launched in place of these nodes. `promised` are launches that are planned and not yet admitted."""
     fleet = state.fleet
     own_pools = [pool for node in nodes if (pool := fleet.pool_of(node))]
     allowed = market.table.present & (OFFERINGS not in state.stale)
+    if shunned is not None:
+        allowed &= ~shunned
     for key in state.setbacks.resting_of("offering"):
         allowed &= ~market.from_stock(key)
     for pool in fleet.pools.values():

@@ -98,6 +98,10 @@ class Fleet:
         names = self._pools_of.get(node.name, ())
         return self.pools.get(names[0]) if len(names) == 1 else None
 
+    def answers_for(self, node: Node) -> bool:
+        """Whether our marks on it are ours, and not another Ebbtide's. Its machine tells once its pool is deleted."""
+        return bool(self.pool_names(node)) or node.provider_id in self.instances
+
     def members(self, pool: str) -> Collection[Node]:
         return self._members.get(pool, {}).values()
 
