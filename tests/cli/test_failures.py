@@ -74,6 +74,8 @@ def test_each_unreadable_object_is_named_with_its_file_and_field(ebbtide, dump, 
         (node("a") | {"spec": {"unschedulable": "false"}}, "Node a: spec.unschedulable: must be a boolean, not text"),
         (pod("p") | {"spec": {"containers": [7]}}, "Pod default/p: spec.containers[0]: must be a map"),
         (pod("p") | {"spec": {"priority": 2**40}}, "Pod default/p: spec.priority: must be a whole number <="),
+        (node("a") | {"status": {"capacity": {"cpu": "8Ei"}}}, "Node a: status.capacity.cpu: '8Ei' does not fit"),
+        (node("a") | {"metadata": {"name": "\ud800"}}, "half of a character"),
         (pdb("web") | {"spec": {"minAvailable": "half"}}, "default/web: spec.minAvailable: must be a count or"),
     ],
 )

@@ -16,6 +16,7 @@ _MAX_FLOW_YAML_BYTES = 4 * MIB
 
 _JSON_START = re.compile(r"\s*[{\[]")
 _SPACE = re.compile(r"\s*")
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _LOG_START = re.compile(r"==== START logs for (.*) ====\r?\n")
 
 
@@ -53,10 +54,14 @@ def _parse_json_stream(text: str) -> list[Any]:
         while (space := _SPACE.match(text, position)) and space.end() < len(text):
             document, position = decoder.raw_decode(text, space.end())
             documents.append(document)
+        if _SURROGATE.search(text):
+            json.dumps(documents, ensure_ascii=False).encode()
     except json.JSONDecodeError as error:
         cut_short = error.msg.startswith("Unterminated") or not text[error.pos :].strip()
         problem = "the file seems to be cut short" if cut_short else error.msg
         raise InputError(f"is not valid JSON: {problem}", field=f"line {error.lineno}, column {error.colno}") from None
+    except UnicodeEncodeError:
+        raise InputError(r"holds an escape such as \ud800, which is only half of a character") from None
     except RecursionError:
         raise InputError("is nested deeper than the limit of about 1,000 levels") from None
     except ValueError:

@@ -1,10 +1,11 @@
 """The types of the fields that Ebbtide reads. An API server checks them; in a file, nobody has.
 
-A dict below is an object whose fields may be absent or null, and whose other fields are ignored. Pools have a
+A dict below is an object whose fields may be absent, and whose other fields are ignored. Pools have a
 stricter reader of their own.
 """
 
 import re
+from contextlib import suppress
 from functools import cache
 from typing import Annotated, Any
 
@@ -65,7 +66,7 @@ _POD_VOLUME = {
     "name": str,
     "persistentVolumeClaim": {"claimName": str},
     "ephemeral": {"volumeClaimTemplate": {"spec": _CLAIM_SPEC}},
-    "emptyDir": {"medium": str},
+    "emptyDir": dict[str, Any] | None,
     **_DISKS,
 }
 _SPREAD = {
@@ -104,7 +105,7 @@ _WORKLOAD = {
         "selector": _SELECTOR,
         "strategy": _STRATEGY,
         "updateStrategy": _STRATEGY,
-        "template": {"metadata": _META, "spec": _POD_SPEC},
+        "template": {"metadata": {"labels": _LABELS, "annotations": _LABELS}, "spec": _POD_SPEC},
     },
     "status": {
         **dict.fromkeys(("replicas", "readyReplicas", "availableReplicas", "updatedReplicas", "numberReady"), _COUNT),
@@ -174,8 +175,12 @@ _WORDS = {
 }
 
 
-def check_field_types(kind: Kind, manifest: Manifest) -> None:
-    """Raises InputError, naming the object and the whole path of the first field that is wrong."""
+def check_field_types(kind: Kind, manifest: Manifest) -> Manifest:
+    """The manifest with its null fields absent. Raises InputError with the whole path of a field that is wrong."""
+    with suppress(msgspec.ValidationError):
+        msgspec.convert(manifest, _schema(kind))
+        return manifest
+    manifest = _without_nulls(manifest, _fields(kind))
     try:
         msgspec.convert(manifest, _schema(kind))
     except msgspec.ValidationError as error:
@@ -185,18 +190,35 @@ def check_field_types(kind: Kind, manifest: Manifest) -> None:
             subject=f"{kind.name} {key_of(kind, manifest)[:300]}",
             field=path.strip(".`").replace("[...]", ".*"),
         ) from None
+    return manifest
+
+
+def _fields(kind: Kind) -> _Fields:
+    return {"metadata": _META, **_BODIES.get(kind, {})}
+
+
+def _without_nulls(value: Any, declared: Any) -> Any:
+    if isinstance(value, list) and isinstance(declared, list):
+        return [_without_nulls(item, declared[0]) for item in value]
+    if isinstance(value, dict) and isinstance(declared, dict):
+        return {
+            name: _without_nulls(inner, declared.get(name))
+            for name, inner in value.items()
+            if inner is not None or name not in declared or name == "emptyDir"  # a bare `emptyDir:` is one
+        }
+    return value
 
 
 @cache
 def _schema(kind: Kind) -> Any:
-    return _type_of({"metadata": _META, **_BODIES.get(kind, {})})
+    return _type_of(_fields(kind))
 
 
 def _type_of(declared: Any) -> Any:
     if isinstance(declared, list):
         return list.__class_getitem__(_type_of(declared[0]))
     if isinstance(declared, dict):
-        fields = [(name, _type_of(inner) | None, None) for name, inner in declared.items()]
+        fields = [(name, _type_of(inner), None) for name, inner in declared.items()]
         return msgspec.defstruct("Fields", fields, gc=False)
     return declared
 

@@ -146,7 +146,7 @@ class _Collector:
         if kind is CONFIG_MAP and manifest["metadata"]["name"] != CONTROL_NAME:
             self._skipped[kind.name] += 1
             return
-        check_field_types(kind, manifest)
+        manifest = check_field_types(kind, manifest)
         identity = kind, key_of(kind, manifest)
         if kind is KARPENTER_POOL and manifest["apiVersion"] == BETA_VERSION:
             manifest = self._convert(manifest)

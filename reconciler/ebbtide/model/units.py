@@ -43,6 +43,8 @@ def parse_resources(quantities: Mapping[str, object] | None) -> dict[str, int]:
         except InputError as error:
             error.field = name
             raise
+        if amounts[name] >= 2**63:
+            raise InputError(f"{str(value)[:60]!r} does not fit in 64 bits", field=name)
     return amounts
 
 
