@@ -147,6 +147,14 @@ def test_the_demo_shows_each_kind_of_decision(ebbtide):
     assert {command["reason"] for command in plan["commands"]} == {"Empty", "Drifted", "Underutilized"}
     assert {entry["name"]: entry["verdict"] for entry in plan["nodes"]}["batch-1"] == "held"
     assert plan["incomplete"] == []
+    assert any(command["replacements"] for command in plan["commands"])
+    assert "DoNotDisrupt: 1 node" in ebbtide("plan", "--demo").out
+
+
+def test_a_null_field_counts_as_absent(ebbtide, inputs):
+    budget = pdb("web") | {"metadata": {"name": "web", "generation": None}, "status": {"expectedPods": None}}
+    result = ebbtide("simulate", *inputs(node("a"), node("b"), deployment("web", ["a", "b"]), budget), "-o", "json")
+    assert result.json()["evictions"] > 0
 
 
 def test_catalog_writes_what_plan_reads_and_needs_no_cluster(ebbtide, catalog_file):

@@ -113,7 +113,8 @@ def _worth(nodes: Sequence[NodeVerdict]) -> str:
 
 
 def _cause(node: NodeVerdict) -> Blocker:
-    return node.blockers[0] if node.blockers else _UNKNOWN
+    """The first blocker that will not pass by itself, or else the first."""
+    return min(node.blockers, key=lambda blocker: blocker.passing, default=_UNKNOWN)
 
 
 def _held(page: Page, held: Sequence[NodeVerdict], everything: bool) -> None:

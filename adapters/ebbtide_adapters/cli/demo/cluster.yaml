@@ -1,8 +1,9 @@
 # A made-up cluster of twelve nodes, priced by catalog.csv:
 #
-#   idle-1          is empty: the CI jobs that it was set aside for have ended
+#   idle-1          is empty
 #   old-1           is drifted: the pool no longer allows its instance type
-#   work-1..work-6  are underused
+#   work-1..work-5  are underused
+#   arm-1           is too large for its one pod, which runs only on arm64
 #   db-1..db-3      run a database whose PodDisruptionBudget lets one pod leave at a time
 #   batch-1         is held by a pod that must not be disrupted
 #
@@ -17,7 +18,9 @@ items:
       template:
         spec:
           requirements:
-            - {key: node.kubernetes.io/instance-type, operator: In, values: [small, medium, large]}
+            - key: node.kubernetes.io/instance-type
+              operator: In
+              values: [small, medium, large, arm-small, arm-large]
       disruption:
         consolidationPolicy: WhenEmptyOrUnderutilized
         consolidateAfter: 30s
@@ -28,20 +31,27 @@ items:
     apiVersion: v1
     kind: Node
     metadata:
-      name: idle-1
+      name: db-1
       creationTimestamp: &created "2025-06-02T09:00:00Z"
       labels: &medium-a
         ebbtide.dev/nodepool: general
         karpenter.sh/capacity-type: on-demand
         kubernetes.io/arch: amd64
         kubernetes.io/os: linux
-        kubernetes.io/hostname: idle-1
+        kubernetes.io/hostname: db-1
         node.kubernetes.io/instance-type: medium
         topology.kubernetes.io/zone: zone-a
-    spec: {providerID: "fake://idle-1", taints: [{key: dedicated, value: ci, effect: NoSchedule}]}
+    spec: {providerID: "fake://db-1"}
     status: &medium
       allocatable: {cpu: "4", memory: 16Gi, pods: "60"}
       conditions: &ready [{type: Ready, status: "True", lastTransitionTime: *created}]
+  - <<: *node
+    metadata:
+      name: idle-1
+      creationTimestamp: *created
+      labels: {<<: *medium-a, kubernetes.io/hostname: idle-1, node.kubernetes.io/instance-type: small}
+    spec: {providerID: "fake://idle-1"}
+    status: {allocatable: {cpu: "2", memory: 8Gi, pods: "30"}, conditions: *ready}
   - <<: *node
     metadata:
       name: old-1
@@ -55,12 +65,6 @@ items:
       creationTimestamp: *created
       labels: &medium-b {<<: *medium-a, kubernetes.io/hostname: batch-1, topology.kubernetes.io/zone: zone-b}
     spec: {providerID: "fake://batch-1"}
-  - <<: *node
-    metadata:
-      name: db-1
-      creationTimestamp: *created
-      labels: {<<: *medium-a, kubernetes.io/hostname: db-1}
-    spec: {providerID: "fake://db-1"}
   - <<: *node
     metadata:
       name: db-2
@@ -109,10 +113,15 @@ items:
     spec: {providerID: "fake://work-5"}
   - <<: *node
     metadata:
-      name: work-6
+      name: arm-1
       creationTimestamp: *created
-      labels: {<<: *medium-b, kubernetes.io/hostname: work-6}
-    spec: {providerID: "fake://work-6"}
+      labels:
+        <<: *medium-a
+        kubernetes.io/arch: arm64
+        kubernetes.io/hostname: arm-1
+        node.kubernetes.io/instance-type: arm-large
+    spec: {providerID: "fake://arm-1"}
+    status: *large
 
   - apiVersion: apps/v1
     kind: ReplicaSet
@@ -132,7 +141,7 @@ items:
       creationTimestamp: *created
       labels: *web-labels
       ownerReferences: [{apiVersion: apps/v1, kind: ReplicaSet, name: web, uid: web, controller: true}]
-    spec: {<<: *web-spec, nodeName: old-1}
+    spec: {<<: *web-spec, nodeName: work-3}
     status: {phase: Running, conditions: *ready}
   - {<<: *pod, metadata: {<<: *web, name: web-1}, spec: {<<: *web-spec, nodeName: work-1}}
   - {<<: *pod, metadata: {<<: *web, name: web-2}, spec: {<<: *web-spec, nodeName: work-2}}
@@ -161,7 +170,7 @@ items:
   - {<<: *pod, metadata: {<<: *api, name: api-2}, spec: {<<: *api-spec, nodeName: work-1}}
   - {<<: *pod, metadata: {<<: *api, name: api-3}, spec: {<<: *api-spec, nodeName: work-2}}
   - {<<: *pod, metadata: {<<: *api, name: api-4}, spec: {<<: *api-spec, nodeName: work-3}}
-  - {<<: *pod, metadata: {<<: *api, name: api-5}, spec: {<<: *api-spec, nodeName: work-6}}
+  - {<<: *pod, metadata: {<<: *api, name: api-5}, spec: {<<: *api-spec, nodeName: work-5}}
 
   - apiVersion: apps/v1
     kind: StatefulSet
@@ -187,6 +196,17 @@ items:
     metadata: {name: db, namespace: data, generation: 1}
     spec: {maxUnavailable: 1, selector: {matchLabels: *db-labels}}
     status: {observedGeneration: 1, expectedPods: 3, currentHealthy: 3, desiredHealthy: 2, disruptionsAllowed: 1}
+
+  - <<: *pod
+    metadata:
+      name: builder-0
+      namespace: shop
+      creationTimestamp: *created
+      ownerReferences: [{apiVersion: apps/v1, kind: ReplicaSet, name: builder, uid: builder, controller: true}]
+    spec:
+      nodeName: arm-1
+      nodeSelector: {kubernetes.io/arch: arm64}
+      containers: [{name: builder, image: builder, resources: {requests: {cpu: "1800m", memory: 4Gi}}}]
 
   - <<: *pod
     metadata:
