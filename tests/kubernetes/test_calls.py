@@ -51,11 +51,28 @@ async def test_a_call_that_gets_no_complete_answer_times_out(server, cluster, an
 
 
 async def test_names_and_selector_values_are_escaped(server, cluster):
-    server.will(reply({}), page())
+    server.will(reply({}), page(), page())
     await cluster.get(POD, "a?watch=1#b", namespace="x y")
     await cluster.list(POD, fields={"spec.nodeName": "a,b=c&d"})
     assert server.requests[0].path == "/api/v1/namespaces/x%20y/pods/a%3Fwatch=1%23b"
-    assert server.requests[1].query["fieldSelector"] == r"spec.nodeName=a\,b\=c&d"
+    assert server.requests[2].query["fieldSelector"] == r"spec.nodeName=a\,b\=c&d"
+
+
+MANY_PODS = reply({"metadata": {"resourceVersion": "7", "remainingItemCount": 100_000}, "items": []})
+ONE_POD = reply({"metadata": {"resourceVersion": "8"}, "items": [{"metadata": {"name": "web"}}]})
+
+
+async def test_a_nodes_pods_come_from_an_up_to_date_cache_in_a_large_cluster(server, cluster):
+    server.will(MANY_PODS, ONE_POD)
+    assert len(await cluster.list(POD, fields={"spec.nodeName": "a"})) == 1
+    wanted = {"fieldSelector": "spec.nodeName=a", "resourceVersion": "7", "resourceVersionMatch": "NotOlderThan"}
+    assert server.requests[1].query == wanted
+
+
+async def test_a_nodes_pods_come_from_etcd_if_the_cache_is_behind(server, cluster):
+    server.will(MANY_PODS, reply({"details": {"causes": [{"reason": "ResourceVersionTooLarge"}]}}, 504), ONE_POD)
+    assert len(await cluster.list(POD, fields={"spec.nodeName": "a"})) == 1
+    assert "resourceVersion" not in server.requests[2].query
 
 
 @pytest.mark.parametrize("name", ["", ".", "..", "a/status"])

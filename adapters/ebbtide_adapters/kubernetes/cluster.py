@@ -1,6 +1,7 @@
 """The Cluster port's operations as API requests."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import NoReturn
 
 import tenacity
@@ -8,7 +9,7 @@ from kubernetes_asyncio.client import ApiClient
 
 from ebbtide.model.kinds import POD, Kind, Manifest
 from ebbtide.ports import Observer
-from ebbtide_adapters.kubernetes.collection import Collection
+from ebbtide_adapters.kubernetes.collection import Collection, Page
 from ebbtide_adapters.kubernetes.pacer import Pacer
 from ebbtide_adapters.kubernetes.refusals import PositionLost
 from ebbtide_adapters.kubernetes.timing import Timing
@@ -16,6 +17,7 @@ from ebbtide_adapters.kubernetes.transport import Transport, path_of
 from ebbtide_adapters.kubernetes.watch import Watch
 
 _LIST_ATTEMPTS = 3
+_MANY_PODS = 2000
 
 
 class KubernetesCluster:
@@ -28,6 +30,7 @@ class KubernetesCluster:
         self._timing = timing or Timing()
         self._transport = Transport(api_client, self._timing.request)
         self._pacer = Pacer()
+        self._scanning = False
 
     async def watch(
         self, kind: Kind, observer: Observer, *, namespace: str | None = None, fields: Mapping[str, str] | None = None
@@ -37,13 +40,25 @@ class KubernetesCluster:
     async def list(
         self, kind: Kind, *, namespace: str | None = None, fields: Mapping[str, str] | None = None
     ) -> Sequence[Manifest]:
-        # Pages of different lists would not be consistent, so an expired continue token means starting over.
-        retrying = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception_type(PositionLost),
-            stop=tenacity.stop_after_attempt(_LIST_ATTEMPTS),
-            reraise=True,
-        )
-        return await retrying(_read_all, Collection(self._transport, self._pacer, kind, namespace, fields))
+        collection = Collection(self._transport, self._pacer, kind, namespace, fields)
+        if fields and "spec.nodeName" in fields and ((now := await collection.glance()).remaining or 0) > _MANY_PODS:
+            return await self._pods_of_node(collection, now.version)
+        return await _read_all(collection)
+
+    async def _pods_of_node(self, collection: Collection, version: str) -> Sequence[Manifest]:
+        """Only the server's cache knows pods by node. Without it, each of a wave's drains would have etcd read them all.
+
+        Beside an older etcd the cache advances only when a pod changes. Then one caller at a time asks etcd.
+        """
+        while True:
+            with suppress(PositionLost):
+                return await _read_from(collection, await collection.from_cache(version))
+            if not self._scanning:
+                self._scanning = True
+                try:
+                    return await _read_all(collection)
+                finally:
+                    self._scanning = False
 
     async def get(self, kind: Kind, name: str, *, namespace: str | None = None, subresource: str = "") -> Manifest:
         return await self._transport.call("GET", _object_path(kind, name, namespace, subresource))
@@ -73,13 +88,26 @@ class KubernetesCluster:
 
 
 async def _read_all(collection: Collection) -> list[Manifest]:
+    async def read() -> list[Manifest]:
+        return await _read_from(collection, await collection.page(""))
+
+    # Pages of different lists would not be consistent, so an expired continue token means starting over.
+    retrying = tenacity.AsyncRetrying(
+        retry=tenacity.retry_if_exception_type(PositionLost),
+        stop=tenacity.stop_after_attempt(_LIST_ATTEMPTS),
+        reraise=True,
+    )
+    return await retrying(read)
+
+
+async def _read_from(collection: Collection, page: Page) -> list[Manifest]:
     items: list[Manifest] = []
-    declared, continuation = _type_of(collection.kind), ""
+    declared = _type_of(collection.kind)
     while True:
-        page = await collection.page(continuation)
         await collection.deliver(page, lambda item: items.append(declared | item))
-        if not (continuation := page.position.continuation):
+        if not page.position.continuation:
             return items
+        page = await collection.page(page.position.continuation)
 
 
 def _type_of(kind: Kind) -> Manifest:

@@ -21,6 +21,7 @@ _MAX_PAGE_ITEMS = 500
 class _Position(msgspec.Struct):
     version: str = msgspec.field(name="resourceVersion")
     continuation: str = msgspec.field(name="continue", default="")
+    remaining: int | None = msgspec.field(name="remainingItemCount", default=None)
 
 
 class Page(msgspec.Struct):
@@ -48,6 +49,15 @@ class Collection:
         if page.items:
             self._limit = max(1, min(len(page.items) * _PAGE_BYTES // len(body), _MAX_PAGE_ITEMS))
         return page
+
+    async def glance(self) -> _Position:
+        """The present version, and how many objects of the kind there are besides the first."""
+        return self._split(await self.transport.fetch("GET", self.path, {"limit": 1})).position
+
+    async def from_cache(self, version: str) -> Page:
+        """All in one page, no older than `version`. Raises PositionLost if the server's cache does not get that far."""
+        query = {**self.query, "resourceVersion": version, "resourceVersionMatch": "NotOlderThan"}
+        return await self.pacer.once(self._split, await self.transport.fetch("GET", self.path, query))
 
     async def deliver(self, page: Page, receive: Callable[[Manifest], None]) -> None:
         await self.pacer.each(lambda item: receive(self._parse(item)), page.items or ())

@@ -29,7 +29,8 @@ class Regrouping:
     def launch_first(self, nodes: Iterable[Node], lacking: float) -> Work[None]:
         """Launch what the end state lacks while batches are large, and before the other nodes are full.
 
-        Large machines lose least to daemons and gaps, and are the last to have room for large pods.
+        Large machines lose least to daemons and gaps, and are the last to have room for large pods. Machines no
+        larger than the nodes can wait, since deleting saves more for the same budget.
         """
         layout = self._workshop.stage.layout
         while True:
@@ -39,10 +40,13 @@ class Regrouping:
                 if pods <= lacking:
                     batch.append(node)
                     lacking -= pods
-            if len(batch) < _WORTH_A_HEAD_START or not (
-                yield from self._take(batch, frozenset(self._round.state.nodes))
-            ):
+            if len(batch) < _WORTH_A_HEAD_START:
                 return
+            solution = yield from self._try(batch, frozenset(self._round.state.nodes))
+            largest = max((r.offering.allocatable.get("cpu", 0) for r in solution.replacements), default=0)
+            if not solution.works or largest <= max(node.allocatable.get("cpu", 0) for node in batch):
+                return
+            yield from self._round.settle(self._workshop, self._offer(batch, solution), self._room)
 
     def replace(self, nodes: Iterable[Node], avoiding: Collection[str]) -> Work[None]:
         """Nodes that the blueprint gives up go in full batches, onto machines sized for the next batches too."""
