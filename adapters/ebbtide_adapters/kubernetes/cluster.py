@@ -46,7 +46,7 @@ class KubernetesCluster:
         return await _read_all(collection)
 
     async def _pods_of_node(self, collection: Collection, version: str) -> Sequence[Manifest]:
-        """Only the server's cache knows pods by node. Without it, each of a wave's drains would have etcd read them all.
+        """Only the server's cache knows pods by node. Without it, every drain would have etcd read them all.
 
         Beside an older etcd the cache advances only when a pod changes. Then one caller at a time asks etcd.
         """
