@@ -193,7 +193,7 @@ async def test_a_wrong_option_is_named(option):
 async def test_a_node_and_its_pods_live_and_die_on_a_real_api_server(plane):
     async def until(kind, condition):
         with anyio.fail_after(30):
-            while not condition(found := await cluster.list(kind)):  # noqa: ASYNC110
+            while not condition(found := await cluster.list(kind)):
                 await anyio.sleep(0.05)
         return found
 
