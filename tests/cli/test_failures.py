@@ -34,6 +34,8 @@ def test_every_failure_is_a_line_and_a_status(capsys, error, status, said):
     ("line", "named"),
     [
         ("plan -f absent.yaml", "absent.yaml"),
+        ("simulate -f /dev/null", "/dev/null: holds no Node"),
+        ("simulate --demo --now 9999-12-31T23:59:59Z", "--now"),
         ("plan --demo --catalog absent.csv", "absent.csv"),
         ("plan --demo -f x.yaml", "--demo"),
         ("plan", "kubeconfig"),

@@ -105,6 +105,8 @@ def load(sources: Sources, settings: Settings) -> Inputs:
     pools = read_pools(sources.pools) if sources.pools else None
     with _without_collection():
         found, source_of = _read_files(files) if files else (_read_cluster(sources.kubeconfig, settings), None)
+        if files and not found:
+            raise InputError("holds no Node, Pod or other object that decisions need", source=", ".join(files))
         by_kind = _by_kind(found)
         if pools is not None:
             by_kind |= {kind: [] for kind in POOL_KINDS} | _by_kind(pools)

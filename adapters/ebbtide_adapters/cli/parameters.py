@@ -34,6 +34,13 @@ class Parsed(click.ParamType[object]):
             self.fail(error.problem, param, ctx)
 
 
+def _moment(text: str) -> float:
+    moment = parse_time(text)
+    if not 0 <= moment < parse_time("9000-01-01"):
+        raise InputError(f"{text!r} is not between the years 1970 and 9000")
+    return moment
+
+
 def _number(text: str) -> float:
     try:
         number = float(text)
@@ -99,7 +106,7 @@ _NODE_WORDS = dict.fromkeys(("node", "nodes", "no"), "node")
 _POD_WORDS = dict.fromkeys(("pod", "pods", "po"), "pod")
 
 DURATION = Parsed("DURATION", parse_duration)
-TIME = Parsed("RFC3339", parse_time)
+TIME = Parsed("RFC3339", _moment)
 NUMBER = Parsed("NUMBER", _number)
 SHARE = Parsed("PERCENT", _share)
 SWITCH = Parsed("[true|false]", _switch)

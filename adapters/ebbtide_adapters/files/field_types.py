@@ -180,9 +180,9 @@ def check_field_types(kind: Kind, manifest: Manifest) -> Manifest:
     with suppress(msgspec.ValidationError):
         msgspec.convert(manifest, _schema(kind))
         return manifest
-    manifest = _without_nulls(manifest, _fields(kind))
+    cleaned: Manifest = _without_nulls(manifest, _fields(kind))
     try:
-        msgspec.convert(manifest, _schema(kind))
+        msgspec.convert(cleaned, _schema(kind))
     except msgspec.ValidationError as error:
         problem, _, path = str(error).rpartition(" - at `$")
         raise InputError(
@@ -190,7 +190,7 @@ def check_field_types(kind: Kind, manifest: Manifest) -> Manifest:
             subject=f"{kind.name} {key_of(kind, manifest)[:300]}",
             field=path.strip(".`").replace("[...]", ".*"),
         ) from None
-    return manifest
+    return cleaned
 
 
 def _fields(kind: Kind) -> _Fields:

@@ -156,6 +156,8 @@ def is_true(condition: Manifest | None) -> bool:
 def controller_of(meta: Manifest) -> Owner | None:
     for reference in meta.get("ownerReferences") or ():
         if reference.get("controller"):
+            if "kind" not in reference or "name" not in reference:
+                raise InputError("a controller needs a kind and a name", field="metadata.ownerReferences")
             return _owner(meta.get("namespace") or "default", reference["kind"], reference["name"])
     return None
 
