@@ -27,6 +27,8 @@ def _time(record: logging.LogRecord) -> str:
 
 def _message(record: logging.LogRecord) -> str:
     error = record.exc_info[1] if record.exc_info else None
+    while isinstance(error, BaseExceptionGroup):  # a task group's own message says nothing
+        error = error.exceptions[0]
     return record.getMessage() + (f": {type(error).__name__}: {error}" if error else "")
 
 

@@ -38,6 +38,7 @@ log = logging.getLogger("ebbtide.execution")
 _Call = Callable[[Cluster], Awaitable[None]]
 
 _MOST_IN_THE_AIR = 24
+_NODES_AT_A_TIME = 10
 _COALESCING = 0.02
 _LOOK_AGAIN = 0.3
 _LOOK_AGAIN_WHEN_QUIET = 1.0
@@ -84,7 +85,7 @@ class Gate:
     def __init__(self, state: ClusterState, settings: Settings, api: Api, clock: Clock, tally: Tally, chance: Random):
         self._state, self._settings, self._api, self._clock, self._tally = state, settings, api, clock, tally
         self._landing = Landing(state, chance)
-        self._tickets: set[Ticket] = set()
+        self._tickets: list[Ticket] = []
         self._requests: dict[str, _Request] = {}
         self._order: list[_Request] = []
         self._pacing = Pacing(state, settings)
@@ -93,7 +94,7 @@ class Gate:
 
     @contextmanager
     def admitting(self, ticket: Ticket) -> Iterator[None]:
-        self._tickets.add(ticket)
+        self._tickets.append(ticket)
         try:
             yield
         finally:
@@ -124,9 +125,7 @@ class Gate:
     def _pass(self, calls: TaskGroup) -> Work[None]:
         if self._clock.now() < self.held_until:
             return
-        self._order = self._order or sorted(
-            self._requests.values(), key=lambda r: (r.ticket.doomed, hardness(r.pod.shape)), reverse=True
-        )
+        self._order = self._order or self._in_order()
         self._pacing.forget_seen()
         closed: set[str] | None = None
         for request in self._order:
@@ -145,6 +144,12 @@ class Gate:
             if clearance is not Clearance.GO:
                 request.not_before = self._clock.now() + _LOOK_AGAIN * (1 if clearance is None else 3)
             yield 0 if clearance is None else 300
+
+    def _in_order(self) -> list[_Request]:
+        """Hardest first, within a few nodes at a time: a busy control plane would leave many half drained for long."""
+        turns = {ticket: -(place // _NODES_AT_A_TIME) for place, ticket in enumerate(self._tickets)}
+        requests = self._requests.values()
+        return sorted(requests, key=lambda r: (r.ticket.doomed, turns[r.ticket], hardness(r.pod.shape)), reverse=True)
 
     def _consider(self, request: _Request, closed: set[str], calls: TaskGroup) -> Clearance | None:
         """Send the pod on its way if it may go. None means that something other than room holds it."""

@@ -24,6 +24,7 @@ _SELECTIVITY = 1.15
 _ZONE_MARGIN = 1.5
 """Pods tied to a zone compete there with pods that could have gone anywhere."""
 _NEW_NODE_WASTE = 1.04
+_LONG_WAY, _PLENTY_OF_ROOM = 100, 0.3
 _STICKINESS = 0.03
 """A node that pods already avoid stays in the plan unless another is worse by this much."""
 
@@ -34,7 +35,10 @@ _Kind = tuple[NodeRules, str]
 @dataclass(frozen=True, slots=True)
 class Blueprint:
     surplus: list[str] = field(default_factory=list)
-    """The nodes to empty, those with the largest pods first: room for large pods is the first to run out."""
+    """The nodes to empty, those with the largest pods first: room for large pods is the first to run out.
+
+    While that is a long way off, those that save most for each pod moved come first.
+    """
     waste: dict[str, float] = field(default_factory=dict)
     """For each candidate, its price less what its pods are worth and what moving them costs, as a share of it."""
     lacking: float = 0.0
@@ -113,7 +117,11 @@ def draw_blueprint(workshop: Workshop, candidates: Sequence[str], avoided: Colle
         if outclassed[index] or ((after >= 0) | (after >= spare)).all():
             surplus.append(index)
             spare = after
-    surplus.sort(key=lambda index: -census.bulk[rows[index]])
+    kept = np.delete(rows, surplus)
+    room, held = slack[kept].sum(axis=0) @ values, census.load[kept].sum(axis=0) @ values
+    early = len(surplus) > _LONG_WAY and room > _PLENTY_OF_ROOM * (room + held)
+    urgency = (np.array(prices) / np.maximum(census.moving()[rows], 1) if early else census.bulk[rows]).tolist()
+    surplus.sort(key=lambda index: -urgency[index])
     average = census.average()
     lacking = float((-spare[0][average > 0] / average[average > 0]).max())
     yield 1000

@@ -81,7 +81,7 @@ class _Examination:
             return replace(held, verdict="leaving", blockers=tuple(found))
         if pool:
             found = yield from self._completed(found, node, pool, reason)
-        return replace(held, blockers=tuple(found))
+        return replace(held, blockers=tuple(sorted(found, key=lambda blocker: blocker.passing)))
 
     def _reason(self, node: Node) -> Reason:
         """Under which reason the node would leave."""
