@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
-# Most modules of the dependencies are never imported, so they are compiled on first use.
-INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile --editable
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
+# The tests start many processes, each of which would otherwise compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: faults demo test agreement bench lint format setup
 
@@ -42,9 +43,10 @@ $(BIN)/pip:
 
 # The demo does without the development tools, which take most of the time to install.
 $(INSTALLED): pyproject.toml | $(BIN)/pip
-	$(INSTALL) .
+	$(INSTALL) --editable .
 	@touch $@
 
-$(INSTALLED)-dev: pyproject.toml | $(BIN)/pip
-	$(INSTALL) '.[dev]'
-	@touch $@ $(INSTALLED)
+# Most of their modules are never imported, so they are compiled on first use.
+$(INSTALLED)-dev: $(INSTALLED)
+	$(INSTALL) --no-compile --editable '.[dev]'
+	@touch $@
