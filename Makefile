@@ -10,8 +10,9 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(INSTALLED)
 	$(BIN)/ebbtide simulate -f examples/demo/cluster.yaml --catalog examples/demo/catalog.csv
 
+# More workers than cores: the tests on a real control plane mostly wait.
 test: $(INSTALLED)-dev
-	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest --numprocesses 4 --dist worksteal $(ARGS)
 
 agreement: export AGREEMENT_PAIRS ?= 20000
 agreement: $(INSTALLED)-dev
