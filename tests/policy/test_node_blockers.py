@@ -207,7 +207,9 @@ async def test_our_own_node_goes_last_and_only_with_another_replica_ready(world,
 
 @pytest.mark.ebbtide
 @pytest.mark.parametrize(
-    ("kind", "held"), [(kinds.POD, {"busy", "idle"}), (kinds.PDB, {"busy"}), (kinds.VOLUME, set())], ids=str
+    ("kind", "held"),
+    [(kinds.POD, {"busy", "idle"}), (kinds.PDB, {"busy"}), (kinds.VOLUME, set())],
+    ids=["pods", "pdbs", "volumes"],
 )
 async def test_a_stale_watch_holds_the_nodes_it_could_be_wrong_about_until_it_recovers(world, kind, held):
     world.add(pool(), node("busy"), node("idle"), spare(), deployment("web", ["busy"]))
