@@ -167,6 +167,21 @@ async def test_a_pod_that_a_finalizer_holds_does_not_hold_the_node(world):
     assert times(world, "terminate")[0] < 100
 
 
+@pytest.mark.parametrize(("late", "terminated"), [(200, 200), (3600, 300)])
+async def test_a_live_kubelet_that_is_late_in_stopping_a_pod_gets_five_minutes(world, monkeypatch, late, terminated):
+    add_nodes(world)
+    world.add(deployment("web", ["old"], grace=1))
+    delete = world.cluster.delete
+
+    async def delete_pods_late(kind, name, **options):
+        await world.advance(late if kind is kinds.POD else 0)
+        await delete(kind, name, **options)
+
+    monkeypatch.setattr(world.cluster, "delete", delete_pods_late)
+    await drain(world)
+    assert terminated < times(world, "terminate")[0] < terminated + 10
+
+
 async def test_priority_groups_leave_in_ascending_order_each_with_its_own_cap(world):
     add_nodes(world)
     for name, priority in (("below", -5), ("low", 999), ("middle", 1000), ("high", 20000)):

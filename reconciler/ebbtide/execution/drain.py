@@ -30,6 +30,8 @@ from ebbtide.state.cluster import ClusterState
 TICK = 1.0
 _STUCK_AFTER = 60.0
 """A pod still there this long after its grace period, held by a finalizer or a dead kubelet, is not waited for."""
+_KUBELET_LAG = 300.0
+"""A live kubelet gets this long. It may be hearing of the eviction late, and the pod would lose its grace period."""
 
 
 def reclaimed_at(state: ClusterState, node: Node) -> float | None:
@@ -118,9 +120,13 @@ class Drain:
 
     def _remaining(self, pods: Collection[Pod]) -> list[Pod]:
         """The workload pods that are still awaited."""
-        stuck = self._state.now() - _STUCK_AFTER
-        workload = (pod for pod in pods if pod.role is Role.WORKLOAD and not pod.terminal)
-        return [pod for pod in workload if pod.deleted_at is None or pod.deleted_at > stuck]
+        now, node = self._state.now(), self._mark.node()
+        lag = _KUBELET_LAG if node and node.ready and self.ticket.deadline is None else _STUCK_AFTER
+
+        def is_stuck(pod: Pod) -> bool:
+            return pod.deleted_at is not None and now >= pod.deleted_at + (lag if pod.stopping else _STUCK_AFTER)
+
+        return [pod for pod in pods if pod.role is Role.WORKLOAD and not pod.terminal and not is_stuck(pod)]
 
     def _paused(self) -> bool:
         if (node := self._mark.node()) is None:

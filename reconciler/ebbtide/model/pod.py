@@ -128,6 +128,8 @@ class Pod(Struct, frozen=True, gc=False):
     terminal: bool = False
     deleted_at: float | None = None
     """When its grace period ends."""
+    stopping: bool = False
+    """It was deleted, and its kubelet has yet to report that it has stopped."""
     created: float = 0.0
     bound_at: float = 0.0
     started: float | None = None

@@ -70,6 +70,7 @@ class PodReader:
                 ready=is_true(conditions.get("Ready")),
                 terminal=phase in ("Succeeded", "Failed"),
                 deleted_at=deleted,
+                stopping=bool(deleted and meta.get("deletionGracePeriodSeconds")),
                 created=created or 0.0,
                 bound_at=max(created or 0.0, bound or started or 0.0),
                 started=started,
