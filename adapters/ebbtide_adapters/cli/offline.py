@@ -140,6 +140,8 @@ def simulate(
             json_output.show(json_output.simulation_document(result, inputs.reading))
         else:
             text_output.write_simulation(page, result, inputs.reading)
+    if result.failed_tasks:
+        raise click.ClickException(f"the result may be incomplete: {', '.join(result.failed_tasks)} failed on the way")
 
 
 @contextmanager

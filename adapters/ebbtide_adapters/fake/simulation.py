@@ -55,6 +55,8 @@ class Simulation:
     commands: list[CommandSpan]
     final: list[Manifest]
     """The Nodes and Pods at the end."""
+    failed_tasks: tuple[str, ...] = ()
+    """Those of the Reconciler that raised an error and were started again."""
 
 
 def simulate(
@@ -94,6 +96,7 @@ def simulate(
                 curve=list(bill.curve),
                 commands=list(world.commands.values()),
                 final=[*world.nodes.values(), *world.pods.values()],
+                failed_tasks=tuple(sorted(world.reconciler.statistics().failures)),
             )
 
     return run_virtual(run)
