@@ -1,16 +1,14 @@
 """The commands that talk to a cluster, against a real API server."""
 
-import json
 import signal
 import socket
-import sys
 
-import httpx
 import pytest
 
 from ebbtide.model import keys
 from ebbtide.model.kinds import EVENT, NODE, POD
 from ebbtide_adapters.testing import deployment, node, pod, pool
+from tests.support.daemon import CLI, Daemon
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.real
@@ -36,31 +34,11 @@ def reader(plane):
     return plane.kubeconfig_for(plane.token_for("default", "reader"))
 
 
-class Daemon:
-    def __init__(self, plane, *flags):
-        command = [sys.executable, "-m", "ebbtide_adapters.cli", "run", "--provider=fake", "--listen=127.0.0.1:0"]
-        self._plane, self.process = plane, plane.spawn([*command, *map(str, flags)], name="ebbtide")
-        self._port = self.logged(lambda entry: "port" in entry)["port"]
-
-    def log(self):
-        lines = self._plane.log("ebbtide").splitlines(keepends=True)
-        return [json.loads(line) for line in lines if line.endswith("\n")]
-
-    def logged(self, matches):
-        return wait_until(lambda: next(filter(matches, self.log()), None))
-
-    def get(self, path):
-        return httpx.get(f"http://127.0.0.1:{self._port}{path}", trust_env=False, timeout=30)
-
-    def stop(self, how=signal.SIGTERM):
-        self.process.send_signal(how)
-        return self.process.wait(30)
-
-
 @pytest.fixture
 def daemon(plane, dump, catalog_file):
     base = ["--pools", dump(pool(), name="pools.json"), "--catalog", catalog_file, "--validation-period=0s"]
-    return lambda *flags: Daemon(plane, *base, "--provider-option=kubelet=false", *flags)
+    command = [*CLI, "run", "--provider=fake", "--provider-option=kubelet=false", "--listen=127.0.0.1:0", *base]
+    return lambda *flags: Daemon(plane, [*command, *flags], name="ebbtide")
 
 
 def leaving(plane, name):
@@ -111,7 +89,7 @@ def test_run_removes_an_empty_node_tells_of_it_and_stops_cleanly(plane, daemon):
     wait_until(lambda: finished in running.get("/metrics").text)
     assert running.get("/healthz").status_code == running.get("/readyz").status_code == 200
     assert running.stop() == 0
-    assert len({entry["command"] for entry in running.log() if "command" in entry}) == 1
+    assert len({entry["command"] for entry in running.entries() if "command" in entry}) == 1
 
 
 def test_a_dry_run_needs_only_to_read_and_says_how_many_nodes_would_go(plane, daemon, reader):
@@ -126,7 +104,7 @@ def test_a_dry_run_needs_only_to_read_and_says_how_many_nodes_would_go(plane, da
     assert "ebbtide_would_remove_nodes 1.0" in running.get("/metrics").text
     assert running.stop(signal.SIGINT) == 0
     assert versions() == before
-    assert [entry for entry in running.log() if entry["level"] != "info"] == []
+    assert [entry for entry in running.entries() if entry["level"] != "info"] == []
 
 
 def test_status_and_abort_work_on_what_a_killed_daemon_left(plane, daemon, ebbtide):

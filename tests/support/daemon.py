@@ -1,5 +1,6 @@
 """A program that runs Ebbtide against the real control plane, as a process of its own."""
 
+import json
 import re
 import signal
 import sys
@@ -19,6 +20,13 @@ class Daemon:
 
     def log(self):
         return self._plane.log(self._name)
+
+    def entries(self):
+        """Of a log in JSON."""
+        return [json.loads(line) for line in self.log().splitlines(keepends=True) if line.endswith("\n")]
+
+    def logged(self, matches):
+        return self.wait_until(lambda: next(filter(matches, self.entries()), None))
 
     def get(self, path):
         return self.request("GET", path)
