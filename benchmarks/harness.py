@@ -25,7 +25,8 @@ NOW = "2030-01-01T12:00:00Z"
 """Later than any timestamp in the clusters, so that no node waits for `consolidateAfter`."""
 EBBTIDE = (sys.executable, "-m", "ebbtide_adapters.cli")
 
-_FEWEST_NODES = 12
+_FEWEST_NODES = 15
+"""Smaller clusters get another kind of search."""
 
 
 class Row(NamedTuple):

@@ -26,14 +26,14 @@ def rows_of(*arguments):
 )
 def test_a_benchmark_gives_a_figure_in_every_row(name, clusters):
     rows = rows_of(name, "--clusters", clusters)
-    assert "12" in rows[0][0]
+    assert "15" in rows[0][0]
     assert all(re.search(r"\d", result) for _, result, _, _ in rows)
 
 
 def test_a_given_cluster_takes_the_place_of_the_largest(clusters, tmp_path):
     write_cluster(tmp_path, PROFILES["evening"], nodes=17)
     small, large = rows_of("removal", "--clusters", clusters, "--cluster", tmp_path)
-    assert "12 nodes" in small[0]
+    assert "15 nodes" in small[0]
     assert "17 nodes" in large[0]
 
 

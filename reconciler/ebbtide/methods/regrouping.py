@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import combinations, islice
 from random import Random
 
@@ -20,6 +21,18 @@ _TRIES_AMONG_MANY, _TRIES_AMONG_FEW = 4, 24
 _MANY = 4 * MOST_NODES
 _WORTH_A_HEAD_START = 3
 """Fewer nodes than this would give a small machine, which fills badly."""
+
+
+@dataclass(slots=True)
+class _Best:
+    batch: list[Node] = field(default_factory=list)
+    gain: float = -math.inf
+    proposal: Proposal | None = None
+    """If the batch may go at once. It is in the queue at every moment, where a deadline leaves it."""
+
+
+def _subsets(line: list[Node]) -> Iterator[list[Node]]:
+    return (list(chosen) for size in range(len(line)) for chosen in combinations(line, size + 1))
 
 
 class Regrouping:
@@ -63,37 +76,33 @@ class Regrouping:
         They become the `surplus`, so that no pod lands on one. Returns whether any gain is to be had at all.
         """
         line = yield from self._in_line(nodes)
-        goal, proposal = yield from self._best_set(line, hunch)
+        best = yield from self._best_set(line, hunch)
+        goal = best.batch
         surplus.difference_update(node.name for node in line)
         surplus.update(node.name for node in goal)
-        if proposal:
-            yield from self._round.settle(self._workshop, proposal, self._room)
+        if best.proposal:
+            yield from self._round.settle(self._workshop, best.proposal, self._room)
         elif batch := self._room.batch(goal):
             rest = [node for node in goal if node not in batch]
             if not (yield from self._take(batch, surplus, rest)):
                 yield from self.explore(goal, surplus)
         return bool(goal) or len(line) > _FEW_ENOUGH_TO_TRY_ALL
 
-    def _best_set(self, line: list[Node], hunch: Collection[str]) -> Work[tuple[list[Node], Proposal | None]]:
-        """Of very few nodes every subset; of more, one node in or out at a time. It is offered if it may go at once."""
-        best, most, proposal = frozenset[str](), -math.inf, None
-        names, seen = [node.name for node in line], {frozenset[str]()}
+    def _best_set(self, line: list[Node], hunch: Collection[str]) -> Work[_Best]:
+        """Of very few nodes every subset; of more, one node in or out at a time."""
+        best, seen = _Best(), set[frozenset[str]]()
         if len(line) <= _FEW_ENOUGH_TO_TRY_ALL:
-            sets = [frozenset(chosen) for size in range(len(line)) for chosen in combinations(names, size + 1)]
+            batches = list(_subsets(line))
         else:
-            sets = [frozenset(names).intersection(hunch), frozenset(names)]
-        while sets := [chosen for chosen in sets if chosen not in seen]:
-            for chosen in sets:
-                seen.add(chosen)
-                batch = [node for node in line if node.name in chosen and node.name not in self._stuck]
-                solution = (yield from self._try(batch, ())) if batch else None
-                if solution and solution.works and (gain := self._gain(batch, solution)) > most + 1e-9:
-                    best, most = frozenset(node.name for node in batch), gain
-                    if proposal:
-                        self._round.retract(proposal)
-                    proposal = self._offer(batch, solution) if self._room.batch(batch) == batch else None
-            sets = [best ^ {name} for name in names if name not in self._stuck]
-        return [node for node in line if node.name in best], proposal
+            batches = [[node for node in line if node.name in hunch], line]
+        while True:
+            tried = len(seen)
+            for batch in self._untried(batches, seen):
+                yield from self._challenge(best, batch, ())
+            if len(seen) == tried:
+                return best
+            chosen = {node.name for node in best.batch}
+            batches = [[node for node in line if node.name in chosen ^ {other.name}] for other in line]
 
     def _take(self, batch: Sequence[Node], avoiding: Collection[str], following: Sequence[Node] = ()) -> Work[bool]:
         solution = yield from self._try(batch, avoiding, following)
@@ -137,26 +146,30 @@ class Regrouping:
         return self._round.offer(Reason.UNDERUTILIZED, Rank.MULTI_NODE, batch, solution)
 
     def _best_batch(self, line: list[Node], avoiding: Collection[str]) -> Work[Proposal | None]:
-        """The best so far is in the queue at every moment, where a deadline leaves it."""
-        best, most = None, -math.inf
+        best = _Best()
         if len(self._room.batch(line)) == len(line):  # these are the last, so any of them may as well stay
             avoiding = set(avoiding).difference(node.name for node in line)
-        seen: set[frozenset[str]] = set()
-        for proposed in self._batches(line):
-            batch = [node for node in proposed if node.name not in self._stuck]
-            names = frozenset(node.name for node in batch)
-            if not batch or names in seen:
-                continue
-            tries = _TRIES_AMONG_MANY if best and len(line) > _MANY else _TRIES_AMONG_FEW
-            if len(line) > _FEW_ENOUGH_TO_TRY_ALL and len(seen) >= tries:
+        for tried, batch in enumerate(self._untried(self._batches(line), set())):
+            tries = _TRIES_AMONG_MANY if best.batch and len(line) > _MANY else _TRIES_AMONG_FEW
+            if len(line) > _FEW_ENOUGH_TO_TRY_ALL and tried >= tries:
                 break
-            seen.add(names)
-            solution = yield from self._try(batch, avoiding)
-            if solution.works and (gain := self._gain(batch, solution)) > most + 1e-9:
-                if best:
-                    self._round.retract(best)
-                best, most = self._offer(batch, solution), gain
-        return best
+            yield from self._challenge(best, batch, avoiding)
+        return best.proposal
+
+    def _untried(self, batches: Iterable[list[Node]], seen: set[frozenset[str]]) -> Iterator[list[Node]]:
+        for proposed in batches:
+            batch = [node for node in proposed if node.name not in self._stuck]
+            if batch and (names := frozenset(node.name for node in batch)) not in seen:
+                seen.add(names)
+                yield batch
+
+    def _challenge(self, best: _Best, batch: list[Node], avoiding: Collection[str]) -> Work[None]:
+        solution = yield from self._try(batch, avoiding)
+        if solution.works and (gain := self._gain(batch, solution)) > best.gain + 1e-9:
+            if best.proposal:
+                self._round.retract(best.proposal)
+            best.batch, best.gain = batch, gain
+            best.proposal = self._offer(batch, solution) if self._room.batch(batch) == batch else None
 
     def _gain(self, batch: Sequence[Node], solution: Solution) -> float:
         fleet, move_cost = self._round.state.fleet, self._round.settings.move_cost
@@ -168,8 +181,7 @@ class Regrouping:
         """The likeliest first: the most wasteful nodes overall and of each zone, then mixtures of them."""
         take = self._room.batch
         if len(line) <= _FEW_ENOUGH_TO_TRY_ALL:
-            for size in range(1, len(line) + 1):
-                yield from map(take, combinations(line, size))
+            yield from map(take, _subsets(line))
             return
         zones = [[node for node in line if node.zone == zone] for zone in dict.fromkeys(node.zone for node in line)]
         most = len(take(line))
