@@ -25,7 +25,7 @@ class Settings:
     disabled_methods: str = _setting("", "text", "Comma-separated methods that do not run.")
     min_node_age: float = _setting(0.0, "duration", "Younger nodes are not consolidated.")
     min_saving: float = _setting(0.05, "share", "What a replacement must save of the replaced nodes' price.")
-    move_cost: float = _setting(0.0025, "number", "What a replacement must save an hour for each pod that it moves.")
+    move_cost: float = _setting(0.004, "number", "What a replacement must save an hour for each pod that it moves.")
     spot_to_spot: bool = _setting(False, "switch", "Allow replacing spot nodes with cheaper spot nodes.")
     spot_diversity: int = _setting(15, "integer", "Cheaper instance types that spot-to-spot needs to choose from.")
     scale_up: bool = _setting(False, "switch", "Launch nodes for any Pending pod, not only for displaced ones.")
