@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from importlib.metadata import version
 from pathlib import Path
+from urllib.request import getproxies
 
 import anyio
 from kubernetes_asyncio.client import ApiClient, Configuration
@@ -34,6 +35,8 @@ async def connect(
     configuration = Configuration(host="")  # the default is localhost, which would hide a missing server
     # Python 3.13 rejects the older CA certificates of many clusters on formalities that kubectl does not check.
     configuration.disable_strict_ssl_verification = True
+    # With this, every request reads the environment and ~/.netrc in threads.
+    configuration.trust_env = bool(getproxies().keys() - {"no"})
     paths = _kubeconfig_paths(kubeconfig, context)
     with _blaming(paths or "the pod's service account"):
         if paths:
