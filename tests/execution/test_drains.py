@@ -167,19 +167,36 @@ async def test_a_pod_that_a_finalizer_holds_does_not_hold_the_node(world):
     assert times(world, "terminate")[0] < 100
 
 
+def delay_kubelets(world, monkeypatch, seconds):
+    delete = world.cluster.delete
+
+    async def delete_pods_late(kind, name, **options):
+        await world.advance(seconds if kind is kinds.POD else 0)
+        await delete(kind, name, **options)
+
+    monkeypatch.setattr(world.cluster, "delete", delete_pods_late)
+
+
 @pytest.mark.parametrize(("late", "terminated"), [(200, 200), (3600, 300)])
 async def test_a_live_kubelet_that_is_late_in_stopping_a_pod_gets_five_minutes(world, monkeypatch, late, terminated):
     add_nodes(world)
     world.add(deployment("web", ["old"], grace=1))
-    delete = world.cluster.delete
-
-    async def delete_pods_late(kind, name, **options):
-        await world.advance(late if kind is kinds.POD else 0)
-        await delete(kind, name, **options)
-
-    monkeypatch.setattr(world.cluster, "delete", delete_pods_late)
+    delay_kubelets(world, monkeypatch, late)
     await drain(world)
     assert terminated < times(world, "terminate")[0] < terminated + 10
+
+
+@pytest.mark.parametrize(("slow", "waits"), [(2, False), (3, True)])
+async def test_evictions_wait_while_several_kubelets_are_late(world, monkeypatch, slow, waits):
+    names = [f"slow-{index}" for index in range(slow)]
+    add_nodes(world, *names)
+    world.add([deployment(name, [name], grace=1) for name in names])
+    delay_kubelets(world, monkeypatch, 200)
+    await world.start()
+    await world.advance(60)
+    world.add(outdated("old"), deployment("web", ["old"]))
+    await world.advance(300)
+    assert (times(world, "evict", node="old")[0] > 200) == waits
 
 
 async def test_priority_groups_leave_in_ascending_order_each_with_its_own_cap(world):

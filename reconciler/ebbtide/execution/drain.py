@@ -30,6 +30,7 @@ from ebbtide.state.cluster import ClusterState
 TICK = 1.0
 _STUCK_AFTER = 60.0
 """A pod still there this long after its grace period, held by a finalizer or a dead kubelet, is not waited for."""
+_LATE_AFTER = 5.0
 _KUBELET_LAG = 300.0
 """A live kubelet gets this long. It may be hearing of the eviction late, and the pod would lose its grace period."""
 
@@ -110,6 +111,7 @@ class Drain:
                 await self._check_progress(pods)
             present = self._remaining(state.occupancy.pods_on(self._name))
             awaited = self._successors.awaited({pod.uid for pod in present}, doomed=ticket.doomed)
+            ticket.lagging = self._is_ready() and any(map(self._is_late, present))
             ticket.halted = self._successors.stranded and not ticket.doomed
             if any(self._turn_of(pod) <= turn for pod in present):
                 await state.topics.wait(self._name, timeout=TICK)
@@ -120,13 +122,21 @@ class Drain:
 
     def _remaining(self, pods: Collection[Pod]) -> list[Pod]:
         """The workload pods that are still awaited."""
-        now, node = self._state.now(), self._mark.node()
-        lag = _KUBELET_LAG if node and node.ready and self.ticket.deadline is None else _STUCK_AFTER
+        now, lag = (
+            self._state.now(),
+            _KUBELET_LAG if self._is_ready() and self.ticket.deadline is None else _STUCK_AFTER,
+        )
 
         def is_stuck(pod: Pod) -> bool:
             return pod.deleted_at is not None and now >= pod.deleted_at + (lag if pod.stopping else _STUCK_AFTER)
 
         return [pod for pod in pods if pod.role is Role.WORKLOAD and not pod.terminal and not is_stuck(pod)]
+
+    def _is_ready(self) -> bool:
+        return (node := self._mark.node()) is not None and node.ready
+
+    def _is_late(self, pod: Pod) -> bool:
+        return pod.stopping and self._state.now() > (pod.deleted_at or math.inf) + _LATE_AFTER
 
     def _paused(self) -> bool:
         if (node := self._mark.node()) is None:

@@ -39,6 +39,8 @@ _Call = Callable[[Cluster], Awaitable[None]]
 
 _MOST_IN_THE_AIR = 24
 _NODES_AT_A_TIME = 10
+_MOST_LAGGING = 2
+"""More nodes that are late in stopping pods are a fault of the cluster, and further evictions would add to it."""
 _COALESCING = 0.02
 _LOOK_AGAIN = 0.3
 _LOOK_AGAIN_WHEN_QUIET = 1.0
@@ -63,6 +65,8 @@ class Ticket:
     """The highest priority group that may go."""
     halted: bool = False
     """A successor has found no node."""
+    lagging: bool = False
+    """The node is Ready, and has yet to report the end of a pod whose grace period is well over."""
     homeless: set[str] = field(default_factory=set)
     """The UIDs of pods that wait for room."""
     progress: float = 0.0
@@ -89,6 +93,7 @@ class Gate:
         self._requests: dict[str, _Request] = {}
         self._order: list[_Request] = []
         self._pacing = Pacing(state, settings)
+        self._kubelets_lag = False
         self.held_until = 0.0
         """Set while taints that steer pods are being written."""
 
@@ -123,8 +128,10 @@ class Gate:
         raise AssertionError
 
     def _pass(self, calls: TaskGroup) -> Work[None]:
-        if self._clock.now() < self.held_until:
+        self._landing.forget_landed()
+        if self._clock.now() < self.held_until or (self._is_crowded() and not any(t.doomed for t in self._tickets)):
             return
+        self._kubelets_lag = sum(ticket.lagging for ticket in self._tickets) > _MOST_LAGGING
         self._order = self._order or self._in_order()
         self._pacing.forget_seen()
         closed: set[str] | None = None
@@ -144,6 +151,9 @@ class Gate:
             if clearance is not Clearance.GO:
                 request.not_before = self._clock.now() + _LOOK_AGAIN * (1 if clearance is None else 3)
             yield 0 if clearance is None else 300
+
+    def _is_crowded(self) -> bool:
+        return len(self._landing.flights) >= _MOST_IN_THE_AIR
 
     def _in_order(self) -> list[_Request]:
         """Hardest first, within a few nodes at a time: a busy control plane would leave many half drained for long."""
@@ -200,6 +210,9 @@ class Gate:
         state, ticket = self._state, request.ticket
         if drain_group(self._settings, pod)[0] > ticket.turn or any(protections(state, self._settings, pod)):
             return False
+        if self._kubelets_lag and ticket.deadline is None:
+            ticket.refusal = "several nodes are late in stopping their pods"
+            return False
         if detached:
             return self._pacing.is_relieved(pod)
         if ticket.halted or self._is_in_vain(ticket, pod):
@@ -223,7 +236,7 @@ class Gate:
         if claim is None or pod.owner is None:
             return Clearance.NO_ROOM
         self._landing.flights.pop(pod.uid, None)
-        if len(self._landing.flights) >= _MOST_IN_THE_AIR:
+        if self._is_crowded():
             return Clearance.CROWDED
         clearance = self._landing.clear(
             pod,
