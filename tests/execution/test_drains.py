@@ -199,6 +199,18 @@ async def test_evictions_wait_while_several_kubelets_are_late(world, monkeypatch
     assert (times(world, "evict", node="old")[0] > 200) == waits
 
 
+@pytest.mark.parametrize(("nodes", "grace", "head_start"), [(19, 8, 0), (20, 8, 8), (20, 300, 20)])
+async def test_the_first_pod_of_a_large_wave_goes_alone(world, nodes, grace, head_start):
+    names = [f"old-{index}" for index in range(nodes)]
+    add_nodes(world, *names)
+    world.add([deployment(name, [name], grace=grace) for name in names])
+    await world.start()
+    await world.advance(60)
+    first, second, *others = times(world, "evict")
+    assert second - first == pytest.approx(head_start, abs=1.5)
+    assert len(others) == nodes - 2
+
+
 async def test_priority_groups_leave_in_ascending_order_each_with_its_own_cap(world):
     add_nodes(world)
     for name, priority in (("below", -5), ("low", 999), ("middle", 1000), ("high", 20000)):

@@ -16,6 +16,7 @@ from ebbtide.execution.calls import Api
 from ebbtide.execution.handover import detach
 from ebbtide.execution.landing import Clearance, Landing
 from ebbtide.execution.pacing import Pacing
+from ebbtide.execution.throttle import Throttle
 from ebbtide.model import keys
 from ebbtide.model.kinds import POD
 from ebbtide.model.outcome import Command
@@ -37,10 +38,8 @@ log = logging.getLogger("ebbtide.execution")
 
 _Call = Callable[[Cluster], Awaitable[None]]
 
-_MOST_IN_THE_AIR = 24
+_MOST_IN_THE_AIR = 32
 _NODES_AT_A_TIME = 10
-_MOST_LAGGING = 2
-"""More nodes that are late in stopping pods are a fault of the cluster, and further evictions would add to it."""
 _COALESCING = 0.02
 _LOOK_AGAIN = 0.3
 _LOOK_AGAIN_WHEN_QUIET = 1.0
@@ -66,7 +65,7 @@ class Ticket:
     halted: bool = False
     """A successor has found no node."""
     lagging: bool = False
-    """The node is Ready, and has yet to report the end of a pod whose grace period is well over."""
+    """Its kubelet is late in stopping a pod."""
     homeless: set[str] = field(default_factory=set)
     """The UIDs of pods that wait for room."""
     progress: float = 0.0
@@ -93,7 +92,7 @@ class Gate:
         self._requests: dict[str, _Request] = {}
         self._order: list[_Request] = []
         self._pacing = Pacing(state, settings)
-        self._kubelets_lag = False
+        self._throttle = Throttle(state)
         self.held_until = 0.0
         """Set while taints that steer pods are being written."""
 
@@ -131,7 +130,7 @@ class Gate:
         self._landing.forget_landed()
         if self._clock.now() < self.held_until or (self._is_crowded() and not any(t.doomed for t in self._tickets)):
             return
-        self._kubelets_lag = sum(ticket.lagging for ticket in self._tickets) > _MOST_LAGGING
+        self._throttle.lagging = sum(ticket.lagging for ticket in self._tickets)
         self._order = self._order or self._in_order()
         self._pacing.forget_seen()
         closed: set[str] | None = None
@@ -184,6 +183,7 @@ class Gate:
         else:
             forced = overdue and (request.failures or not may_go)
             self._pacing.sent(pod)
+            self._throttle.sent(pod)
             calls.start_soon(self._remove, request, _deletion(pod, max(1, grace)) if forced else _eviction(pod, grace))
         return Clearance.GO
 
@@ -210,8 +210,8 @@ class Gate:
         state, ticket = self._state, request.ticket
         if drain_group(self._settings, pod)[0] > ticket.turn or any(protections(state, self._settings, pod)):
             return False
-        if self._kubelets_lag and ticket.deadline is None:
-            ticket.refusal = "several nodes are late in stopping their pods"
+        if ticket.deadline is None and (doubt := self._throttle.objection()):
+            ticket.refusal = doubt
             return False
         if detached:
             return self._pacing.is_relieved(pod)
