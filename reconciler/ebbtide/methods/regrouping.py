@@ -169,7 +169,7 @@ class Regrouping:
             if best.proposal:
                 self._round.retract(best.proposal)
             best.batch, best.gain = batch, gain
-            best.proposal = self._offer(batch, solution) if self._room.batch(batch) == batch else None
+            best.proposal = self._offer(batch, solution) if self._room.batch(batch, len(batch)) == batch else None
 
     def _gain(self, batch: Sequence[Node], solution: Solution) -> float:
         fleet, move_cost = self._round.state.fleet, self._round.settings.move_cost

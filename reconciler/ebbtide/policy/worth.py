@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
+from ebbtide.model import keys
 from ebbtide.model.budget import Reason
 from ebbtide.model.node import Node
 from ebbtide.model.offering import RESERVED, SPOT
@@ -18,7 +19,7 @@ from ebbtide.state.node_table import Mask
 _BALANCED_THRESHOLD = 0.5
 _SMALL_CLUSTER = 12
 _FREE_MOVES = 16
-"""A small cluster soon runs out of small gains, so there a replacement may move this many pods for nothing."""
+"""A small cluster has only small gains, so there this many pods move for nothing, but not off a node of our launch."""
 
 
 def price_of(state: ClusterState, nodes: Iterable[Node]) -> float:
@@ -36,7 +37,8 @@ def price_blocker(
         return None
     price, saved = price_of(state, nodes), saving(state, nodes, replacements)
     pods = sum(pod.needs_a_place for node in nodes for pod in state.occupancy.pods_on(node.name))
-    for_moves = settings.move_cost * (pods - _FREE_MOVES * is_small(state))
+    first_time = is_small(state) and not any(keys.LAUNCHED in node.annotations for node in nodes)
+    for_moves = settings.move_cost * (pods - _FREE_MOVES * first_time)
     if saved > 1e-9 and saved >= max(settings.min_saving * price, for_moves) - 1e-9:
         return None
     machines = " + ".join(replacement.offering.instance_type for replacement in replacements)
