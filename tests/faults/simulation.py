@@ -3,10 +3,10 @@
 import argparse
 import logging
 import sys
-import time
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass
+from multiprocessing import Pool
 from random import Random
 
 from ebbtide_adapters.fake import run_virtual
@@ -103,20 +103,20 @@ def main():
     parser = argparse.ArgumentParser(description="Run seeds of the fault simulation. A single seed prints its history.")
     parser.add_argument("first", type=int)
     parser.add_argument("last", type=int, nargs="?")
+    parser.add_argument("--jobs", type=int, help="processes; by default one for each core")
     arguments = parser.parse_args()
     seeds = range(arguments.first, (arguments.last or arguments.first) + 1)
     failed, totals = [], Counter()
-    for done, seed in enumerate(seeds, start=1):
-        outcome = simulate(seed)
-        totals += outcome.totals
-        for at, line in outcome.history if arguments.last is None else ():
-            print(f"{at:9.3f} {line}")
-        for violation in outcome.violations[:3]:
-            print(f"seed {seed}: {violation.rule} at {violation.time}: {violation.detail}", flush=True)
-        failed += [seed] if outcome.violations else []
-        if done % 50 == 0 or done == len(seeds):
-            pace = f"{time.process_time() / done:.2f} s of CPU a seed"
-            print(f"{done} of {len(seeds)} seeds, {len(failed)} failed, {pace}, {dict(totals)}", flush=True)
+    with Pool(arguments.jobs) as processes:
+        for done, (seed, outcome) in enumerate(zip(seeds, processes.imap(simulate, seeds), strict=True), start=1):
+            totals += outcome.totals
+            for at, line in outcome.history if len(seeds) == 1 else ():
+                print(f"{at:9.3f} {line}")
+            for violation in outcome.violations[:3]:
+                print(f"seed {seed}: {violation.rule} at {violation.time}: {violation.detail}", flush=True)
+            failed += [seed] if outcome.violations else []
+            if done % 50 == 0 or done == len(seeds):
+                print(f"{done} of {len(seeds)} seeds, {len(failed)} failed, {dict(totals)}", flush=True)
     return bool(failed)
 
 
