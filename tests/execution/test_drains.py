@@ -1,3 +1,5 @@
+import math
+
 import pytest
 
 from ebbtide import Settings
@@ -139,6 +141,16 @@ async def test_a_pod_that_is_overdue_after_a_long_outage_still_gets_a_grace_peri
     await world.restart()
     await world.until(lambda: "old" not in world.nodes, within=10)
     assert [event["grace"] for event in world.timeline.find("delete")] == [1]
+
+
+async def test_an_outage_before_the_taint_does_not_use_up_the_termination_grace_period(world):
+    add_nodes(world, termination_grace_period="100s")
+    world.add(deployment("web", ["old"], grace=10), pdb("web", max_unavailable=0))
+    world.client.faults.inject(Fault(delay=math.inf), "patch", times=12)
+    await drain(world)
+    [tainted], [deletion] = times(world, "taint"), world.timeline.find("delete")
+    assert tainted > 100
+    assert (deletion["t"] - tainted, deletion["grace"]) == (pytest.approx(90, abs=2), pytest.approx(10, abs=1))
 
 
 async def test_termination_grace_period_shortens_a_longer_grace_period(world):

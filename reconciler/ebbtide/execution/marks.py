@@ -66,10 +66,12 @@ class Mark:
                 objections.append("someone else has cordoned it or is removing it")
             if objections:
                 raise Abandon(f"{self.name}: {objections[0]}", retry_soon=True)
+            if self.record.phase is Phase.DRAINING:
+                now = self._tools.state.now()  # or an outage since admission would use up the drain's hard limit
+                self.record = replace(self.record, phase_since=now, drain_since=now)
+                edit.leave_load_balancers()
             edit.set_taint(DISRUPTED_TAINT)
             edit.annotate(keys.COMMAND, self.record.encode())
-            if self.record.phase is Phase.DRAINING:
-                edit.leave_load_balancers()
 
         if not await edit_node(self._tools.api, self.name, change, self._uid):
             raise Abandon(f"{self.name} is gone", retry_soon=True)
