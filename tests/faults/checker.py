@@ -167,12 +167,12 @@ class Checker:
         def known(fact):
             return self._since.get(fact, math.inf) < known_before
 
+        if home not in self._world.nodes:  # the pods of a lost node are collected, whatever was asked for them
+            return
         if known("paused"):
             self.report("pause", f"{name} was removed during a pause")
         if not stopping["metadata"]["deletionGracePeriodSeconds"]:
             self.report("grace", f"{name} was given no time to stop")
-        if home not in self._world.nodes:
-            return
         if (
             _LEAVING not in taint_keys(self._world.nodes[home])
             and self._since.get(("untainted", home), 0) < known_before
