@@ -12,12 +12,12 @@ from pathlib import Path
 import orjson
 
 from benchmarks.harness import EBBTIDE, Bench, Row, Sample, isolated
-from ebbtide.model.kinds import NAMESPACE, NODE, POOL_KINDS, Manifest, kind_of
+from ebbtide.model.kinds import EVENT, NAMESPACE, NODE, POOL_KINDS, Manifest, kind_of
 from ebbtide_adapters.testing import manifest, pool
 from tests.support.plane import Plane
 from tests.support.waiting import wait_until
 
-_SETTLING, _WATCHED = 15.0, 60.0
+_QUIET, _WATCHED = 5.0, 60.0
 _LOADERS = 4
 
 
@@ -39,13 +39,20 @@ def _idle(sample: Sample, scale: float) -> tuple[int, float, float]:
         command = [*EBBTIDE, "run", *provider, f"--pools={pools}", f"--kubeconfig={plane.kubeconfig}"]
         process = plane.spawn(command, name="ebbtide")
         wait_until(lambda: process.poll() is not None or '"ready"' in plane.log("ebbtide"), timeout=120)
-        time.sleep(_SETTLING * scale)
+        _await_last_event(plane, _QUIET * scale)
         before = _cpu_seconds(process.pid)
         time.sleep(_WATCHED * scale)
         if process.poll() is not None:
             raise RuntimeError(f"ebbtide run ended:\n{plane.log('ebbtide')}")
         share = (_cpu_seconds(process.pid) - before) / (_WATCHED * scale)
         return len(plane.list(NODE)), _peak_mib(process.pid), share
+
+
+def _await_last_event(plane: Plane, quiet: float) -> None:
+    """At its start the daemon writes an Event for each node that is held, ten a second."""
+    written = -1
+    while written < (written := len(plane.list(EVENT))):
+        time.sleep(quiet)
 
 
 def _load(plane: Plane, objects: Sequence[Manifest]) -> None:
