@@ -97,6 +97,17 @@ async def test_a_replacement_that_never_becomes_ready_is_removed_and_no_pod_move
     assert replacing.timeline.evictions == 0
 
 
+async def test_the_termination_of_a_spare_replacement_is_seen_through_after_a_failure(replacing):
+    replacing.provider.terminate_delay = 20
+    replacing.provider.spoil(Defect(allocatable={"cpu": 100}))
+    await replacing.start()
+    await replacing.until(lambda: any(call.verb == "terminate" for call in replacing.provider.faults.calls))
+    [spare] = set(replacing.nodes) - {"old"}
+    replacing.provider.faults.inject(Fault(ProviderError("refused")), "terminate", times=2)
+    await replacing.until(lambda: spare not in replacing.nodes, within=120)
+    assert replacing.timeline.evictions == 0
+
+
 async def test_a_failing_node_rests_longer_each_time_and_holds_up_no_other(world):
     world.add(pool(budgets=[{"nodes": "1"}]), node("a"), node("b"), node("c"))
     world.provider.faults.inject(Fault(ProviderError("protected")), "terminate", name="fake://a", times=None)

@@ -178,6 +178,20 @@ async def test_a_notice_hurries_a_node_that_is_leaving_for_another_reason(world,
     assert not world.timeline.find("killed")
 
 
+@pytest.mark.parametrize("home", [current, outdated])
+async def test_the_deadline_of_a_notice_survives_a_restart(world, home):
+    world.add(drift_pool(), home("spot"), current("spare"), deployment("web", ["spot"] * 2), pdb("web"))
+    world.cluster.keep_unready(lambda pod: True)
+    await world.start()
+    await world.advance(10)
+    world.provider.interrupt("spot", after=120)
+    await world.advance(10)
+    await world.restart()
+    await world.until(lambda: "spot" not in world.nodes)
+    assert [event["grace"] for event in world.timeline.find("delete")] == [pytest.approx(30, abs=2)]
+    assert not world.timeline.find("killed")
+
+
 async def test_a_dead_node_is_repaired_although_its_pods_never_stop(world):
     world.add(drift_pool(disruption={"repairAfter": "5m"}), [current(f"n{index}") for index in range(5)])
     world.add(deployment("web", ["n0", "n1"]))

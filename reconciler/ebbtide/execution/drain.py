@@ -16,16 +16,15 @@ from ebbtide.execution.successors import Successors
 from ebbtide.execution.tools import Tools
 from ebbtide.model.budget import Reason
 from ebbtide.model.kinds import POD
-from ebbtide.model.node import Node
 from ebbtide.model.outcome import Command
 from ebbtide.model.pod import Pod, Role
 from ebbtide.model.record import read_handover
 from ebbtide.model.units import format_duration
 from ebbtide.policy.blockers import CONSOLIDATING, has_hard_limit, is_empty, opt_outs, pause_of
 from ebbtide.policy.drain_groups import daemon_is_evicted, drain_group
+from ebbtide.policy.notices import reclaimed_at
 from ebbtide.policy.pod_blockers import OUTLASTED, protections
 from ebbtide.ports import Conflict, NotFound
-from ebbtide.state.cluster import ClusterState
 
 TICK = 1.0
 _STUCK_AFTER = 60.0
@@ -33,12 +32,6 @@ _STUCK_AFTER = 60.0
 _LATE_AFTER = 5.0
 _KUBELET_LAG = 300.0
 """A live kubelet gets this long. It may be hearing of the eviction late, and the pod would lose its grace period."""
-
-
-def reclaimed_at(state: ClusterState, node: Node) -> float | None:
-    """When the cloud will take the machine. The notice may come while it is leaving for another reason."""
-    notice = state.fleet.interruptions.get(node.provider_id)
-    return notice.deadline if notice else None
 
 
 class Drain:
@@ -183,7 +176,9 @@ class Drain:
         remaining = self._remaining(pods)
         if any(not pod.active for pod in remaining):
             ticket.progress = now
-        if ticket.progress - (self._mark.record.progress or self._began) > timeout / 10:
+        record = self._mark.record
+        is_news = ticket.doomed and record.reclaimed_at is None
+        if is_news or ticket.progress - (record.progress or self._began) > timeout / 10:
             await self._mark.note_progress()
         is_voluntary = self._command.reason in CONSOLIDATING and not ticket.doomed
         if is_voluntary and now > self._ends and any(pod.active for pod in remaining):

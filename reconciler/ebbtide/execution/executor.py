@@ -14,6 +14,7 @@ from ebbtide.execution.transaction import Transaction
 from ebbtide.model import keys
 from ebbtide.model.kinds import NODE
 from ebbtide.model.node import Node
+from ebbtide.model.offering import Interruption
 from ebbtide.model.outcome import Command
 from ebbtide.model.record import Phase, Record
 from ebbtide.policy.blockers import INSTANCES
@@ -79,6 +80,7 @@ class Executor:
             seen = state.topics.versions[Topic.FLEET]
             await self._resume_abandoned()
             await sweeper.remove_leftovers()
+            sweeper.finish_removals(self._tasks)
             wake_at = sweeper.collect_launches(self._tasks)
             self._tools.tally.succeeded("recovery")
             await anyio.sleep(_TIDY_EVERY)
@@ -114,7 +116,10 @@ class Executor:
             node = next(iter(state.fleet.nodes_of(instance.provider_id)), None) if instance else None
             if all(other.phase is not Phase.LAUNCHING for _, other in marked) or (node and node.ready):
                 state.occupancy.drop_planned(replacement.name)
-        for node, _ in marked:
+        for node, own in marked:
+            if own.reclaimed_at is not None:
+                notice = Interruption(node.provider_id, "a notice from before the restart", own.reclaimed_at)
+                state.fleet.interruptions[node.provider_id] = notice
             for pod in list(state.occupancy.pods_on(node.name)):
                 if pod.needs_a_place and not pod.wishes.handover:
                     state.commitments.claim(command.id, pod, None)

@@ -14,6 +14,7 @@ from ebbtide.model.outcome import Command
 from ebbtide.model.record import Phase, Record, read_record
 from ebbtide.model.units import format_time
 from ebbtide.policy.blockers import opt_outs
+from ebbtide.policy.notices import reclaimed_at
 from ebbtide.state.conditions import drain_sign
 
 ABORTED = "it was aborted"
@@ -56,6 +57,10 @@ class Mark:
         self._seen |= self.is_visible()
         return self._seen and self.node() is not None and not self.is_visible()
 
+    def _write(self, edit: NodeEdit, record: Record) -> None:
+        self.record = replace(record, reclaimed_at=reclaimed_at(self._tools.state, edit.node) or record.reclaimed_at)
+        edit.annotate(keys.COMMAND, self.record.encode())
+
     async def apply(self) -> None:
         def change(edit: NodeEdit) -> None:
             node = edit.node
@@ -71,7 +76,7 @@ class Mark:
                 self.record = replace(self.record, phase_since=now, drain_since=now)
                 edit.leave_load_balancers()
             edit.set_taint(DISRUPTED_TAINT)
-            edit.annotate(keys.COMMAND, self.record.encode())
+            self._write(edit, self.record)
 
         if not await edit_node(self._tools.api, self.name, change, self._uid):
             raise Abandon(f"{self.name} is gone", retry_soon=True)
@@ -121,8 +126,7 @@ class Mark:
             written = self._written_on(edit.node)
             if written is None or not self._is_leaving(edit.node):
                 raise Abandon(ABORTED)
-            self.record = revise(written)
-            edit.annotate(keys.COMMAND, self.record.encode())
+            self._write(edit, revise(written))
             if self.record.drain_since is not None:
                 edit.leave_load_balancers()
 

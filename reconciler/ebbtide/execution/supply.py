@@ -9,7 +9,6 @@ import anyio
 
 from ebbtide.events import NodeLaunched
 from ebbtide.execution.calls import Abandon
-from ebbtide.execution.drain import reclaimed_at
 from ebbtide.execution.launching import SETTLING, bring_up, inspect, node_of
 from ebbtide.execution.replanning import Replanned, replan
 from ebbtide.execution.tools import Tools
@@ -20,6 +19,7 @@ from ebbtide.model.outcome import Replacement
 from ebbtide.model.record import Phase
 from ebbtide.policy.allowance import overdrawn_quotas
 from ebbtide.policy.drain_groups import grace_for
+from ebbtide.policy.notices import reclaimed_at
 from ebbtide.policy.stage import expect_replacement
 from ebbtide.policy.worth import price_of
 from ebbtide.scheduling.work import in_slices

@@ -8,7 +8,7 @@ from anyio.abc import TaskGroup
 
 from ebbtide.execution.handover import reattach
 from ebbtide.execution.node_edits import NodeEdit, edit_node
-from ebbtide.execution.removal import is_spoken_for, take_down
+from ebbtide.execution.removal import destroy, is_spoken_for, take_down
 from ebbtide.execution.tools import Tools
 from ebbtide.execution.undertaking import FAILURES
 from ebbtide.model import keys
@@ -19,6 +19,8 @@ from ebbtide.policy.blockers import INSTANCES, is_empty
 from ebbtide.state.topics import Topic
 
 log = logging.getLogger("ebbtide.execution")
+
+_AFTER_A_FAILURE = 30.0
 
 
 def _untaint(edit: NodeEdit) -> None:
@@ -42,16 +44,27 @@ class Sweeper:
             if home and not home.taint(keys.DISRUPTED):
                 await reattach(self._tools.api, pod)
 
+    def finish_removals(self, tasks: TaskGroup) -> None:
+        """A replacement's termination has begun, and a failure or a restart left nobody to see it through."""
+        state = self._state
+        for node in state.conditions.unsettled().values():
+            instance = state.fleet.instances.get(node.provider_id)
+            is_spare = node.taint(keys.DISRUPTED) and keys.COMMAND not in node.annotations
+            if is_spare and instance and instance.token and instance.terminating and not self._is_attended(instance):
+                self._collect_soon(tasks, instance)
+
     def _has_stray_taint(self, node: Node) -> bool:
         state = self._state
         if not node.taint(keys.DISRUPTED) or keys.COMMAND in node.annotations or not state.fleet.pool_names(node):
             return False
         instance = state.fleet.instances.get(node.provider_id)
-        return instance is not None and self._is_unattended(instance) and node.name not in state.commitments.departures
+        return instance is not None and self._is_adrift(instance) and node.name not in state.commitments.departures
 
-    def _is_unattended(self, instance: Instance) -> bool:
-        token = instance.token
-        return not (instance.terminating or token in self._state.commitments.arrivals or token in self._collecting)
+    def _is_adrift(self, instance: Instance) -> bool:
+        return not (instance.terminating or self._is_attended(instance))
+
+    def _is_attended(self, instance: Instance) -> bool:
+        return instance.token in self._state.commitments.arrivals or instance.token in self._collecting
 
     def collect_launches(self, tasks: TaskGroup) -> float:
         """Remove what we launched and never became a Ready node. Returns when to look again."""
@@ -63,16 +76,14 @@ class Sweeper:
         self._barren_since = {
             token: self._barren_since.get(token, now)
             for token, instance in state.fleet.launches.items()
-            if self._is_unattended(instance)
-            and all(map(self._never_came_up, state.fleet.nodes_of(instance.provider_id)))
+            if self._is_adrift(instance) and all(map(self._never_came_up, state.fleet.nodes_of(instance.provider_id)))
         }
         if any(kind == NODE for kind, _ in state.problems):  # the unreadable one may be theirs
             return math.inf
         for token in [token for token, since in self._barren_since.items() if now >= since + patience]:
             log.warning("removing the launch %s, which never became a Ready node", token)
             del self._barren_since[token]
-            self._collecting.add(token)
-            tasks.start_soon(self._collect, state.fleet.launches[token])
+            self._collect_soon(tasks, state.fleet.launches[token])
         return min(self._barren_since.values(), default=math.inf) + patience
 
     def _never_came_up(self, node: Node) -> bool:
@@ -81,12 +92,20 @@ class Sweeper:
             return False
         return is_empty(state.occupancy.pods_on(node.name)) and not is_spoken_for(node)
 
+    def _collect_soon(self, tasks: TaskGroup, instance: Instance) -> None:
+        self._collecting.add(instance.token)
+        tasks.start_soon(self._collect, instance)
+
     async def _collect(self, instance: Instance) -> None:
         try:
             with anyio.move_on_after(self._tools.settings.launch_timeout):
-                await take_down(self._tools, instance.token, instance.provider_id)
+                if instance.terminating:
+                    await destroy(self._tools, instance.provider_id)
+                else:
+                    await take_down(self._tools, instance.token, instance.provider_id)
         except FAILURES as error:
             log.error("cannot remove the launch %s: %s", instance.token, error)
+            await anyio.sleep(_AFTER_A_FAILURE)
         finally:
             self._collecting.remove(instance.token)
             self._tools.inventory.ask_soon(INSTANCES)

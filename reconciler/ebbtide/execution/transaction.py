@@ -10,7 +10,7 @@ import orjson
 
 from ebbtide.events import CommandFinished, CommandRolledBack, CommandStarted, NodeTerminated
 from ebbtide.execution.calls import Abandon
-from ebbtide.execution.drain import TICK, Drain, reclaimed_at
+from ebbtide.execution.drain import TICK, Drain
 from ebbtide.execution.handover import reattach
 from ebbtide.execution.launching import SETTLING
 from ebbtide.execution.marks import ABORTED, Mark
@@ -25,6 +25,7 @@ from ebbtide.model.pool import NodePool
 from ebbtide.model.record import Phase
 from ebbtide.policy.allowance import recent_starts
 from ebbtide.policy.blockers import INSTANCES
+from ebbtide.policy.notices import reclaimed_at
 from ebbtide.ports import ClusterError, ProviderError
 from ebbtide.state.topics import Topic
 

@@ -12,6 +12,12 @@ from ebbtide.state.node_table import Mask
 _WARNING_LASTS = 600.0
 
 
+def reclaimed_at(state: ClusterState, node: Node) -> float | None:
+    """When the cloud will take the machine. The notice may come while it is leaving for another reason."""
+    notice = state.fleet.interruptions.get(node.provider_id)
+    return notice.deadline if notice else None
+
+
 def _sold_as(node: Node) -> tuple[str, str, str]:
     return node.instance_type, node.zone, node.capacity_type
 
