@@ -118,8 +118,11 @@ class Checker:
         self._track("paused", "paused" in data or "paused.default" in data)
 
     def _controller_changed(self, key, old, new):
-        if old["spec"]["replicas"] != new["spec"]["replicas"]:
-            self._scalings[new["metadata"]["name"]].append((self._now, old["spec"]["replicas"]))
+        app, before, after = new["metadata"]["name"], old["spec"]["replicas"], new["spec"]["replicas"]
+        if before != after:
+            self._scalings[app].append((self._now, before))
+            # Unready successors are among the first that a smaller workload does without.
+            self._displaced[app] = max(0, self._displaced[app] - max(0, before - after))
 
     def _replicas(self, app, since=math.inf):
         """Every size that the workload has had since then, the present one last."""
@@ -138,7 +141,10 @@ class Checker:
         if is_active(old) and new and not is_active(new):
             evicted = _condition(new, "DisruptionTarget").get("reason") == "EvictionByEvictionAPI"
             sent = self._sent.get(("evict" if evicted else "delete", pod["metadata"]["name"]))
-            if sent is not None and self._now - sent <= self._world.client.timeout:
+            if not pod["spec"].get("nodeName"):
+                if evicted:
+                    self.report("protected", f"{key}, a namesake without a node, was evicted")
+            elif sent is not None and self._now - sent <= self._world.client.timeout:
                 self._check_removal(old, new, app, known_before=sent - _UNKNOWABLE)
         self._track(("protected", uid), new and PROTECTED in annotations(new))
         if is_ready(new) and not is_ready(old):

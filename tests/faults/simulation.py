@@ -3,6 +3,7 @@
 import argparse
 import logging
 import sys
+import traceback
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from random import Random
 from ebbtide_adapters.fake import run_virtual
 from ebbtide_adapters.testing import NOW, World, catalog
 from tests.faults.chaos import Chaos
-from tests.faults.checker import Checker
+from tests.faults.checker import Checker, Violation
 from tests.faults.scenario import CORES, ZONES, random_scenario
 
 _STRIKES = 14
@@ -99,6 +100,14 @@ async def _settle(world, checker):
             checker.report("leak", f"the launch {instance.token} was never withdrawn")
 
 
+def _attempt(seed):
+    """A crash fails its seed, and not the whole run."""
+    try:
+        return simulate(seed)
+    except Exception:
+        return Outcome([Violation("crash", 0, traceback.format_exc())], [], Counter())
+
+
 def main():
     parser = argparse.ArgumentParser(description="Run seeds of the fault simulation. A single seed prints its history.")
     parser.add_argument("first", type=int)
@@ -108,7 +117,7 @@ def main():
     seeds = range(arguments.first, (arguments.last or arguments.first) + 1)
     failed, totals = [], Counter()
     with Pool(arguments.jobs) as processes:
-        for done, (seed, outcome) in enumerate(zip(seeds, processes.imap(simulate, seeds), strict=True), start=1):
+        for done, (seed, outcome) in enumerate(zip(seeds, processes.imap(_attempt, seeds), strict=True), start=1):
             totals += outcome.totals
             for at, line in outcome.history if len(seeds) == 1 else ():
                 print(f"{at:9.3f} {line}")
