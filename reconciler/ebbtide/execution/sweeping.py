@@ -49,7 +49,9 @@ class Sweeper:
         state = self._state
         for node in state.conditions.unsettled().values():
             instance = state.fleet.instances.get(node.provider_id)
-            is_spare = node.taint(keys.DISRUPTED) and keys.COMMAND not in node.annotations
+            is_spare = keys.COMMAND not in node.annotations and (
+                node.taint(keys.DISRUPTED) or self._never_came_up(node)
+            )
             if is_spare and instance and instance.token and instance.terminating and not self._is_attended(instance):
                 self._collect_soon(tasks, instance)
 
@@ -57,7 +59,7 @@ class Sweeper:
         state = self._state
         if not node.taint(keys.DISRUPTED) or keys.COMMAND in node.annotations or not state.fleet.pool_names(node):
             return False
-        instance = state.fleet.instances.get(node.provider_id)
+        instance = None if INSTANCES in state.stale else state.fleet.instances.get(node.provider_id)
         return instance is not None and self._is_adrift(instance) and node.name not in state.commitments.departures
 
     def _is_adrift(self, instance: Instance) -> bool:
