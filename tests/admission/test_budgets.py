@@ -2,7 +2,7 @@
 
 import pytest
 
-from ebbtide import Settings
+from ebbtide import Settings, kinds
 from ebbtide.model.selectors import Taint
 from ebbtide_adapters.testing import NOW, deployment, node, pool
 from tests.support.deciding import (
@@ -180,6 +180,15 @@ async def test_a_rate_holds_across_a_restart(world):
     times = list(tainted_at(world).values())
     assert [at // HOUR for at in times] == [0, 0, 1, 1, 2]
     assert all(later - earlier >= HOUR - 1 for earlier, later in zip(times, times[2:], strict=False))
+
+
+@pytest.mark.ebbtide
+async def test_a_rate_holds_when_commands_end_before_the_watch_shows_their_notes(world):
+    world.add(pool(budgets=[{"nodes": "2", "per": "1h"}]), idle(5))
+    world.client.watch_delay = lambda kind: 30 if kind == kinds.CONFIG_MAP else 0
+    await world.start()
+    await world.advance(30 * MINUTE)
+    assert len(tainted_at(world)) == 2
 
 
 @pytest.mark.ebbtide(terminate_delay=200)

@@ -32,7 +32,7 @@ from ebbtide.state.topics import Topic
 log = logging.getLogger("ebbtide.execution")
 
 _SHORT_REST = 5.0
-_TAINT_SHOWS_WITHIN = 60.0
+_WRITE_SHOWS_WITHIN = 60.0
 _TERMINATE_AGAIN_AFTER = 30.0
 _PODS_ARRIVE_WITHIN = 30.0
 
@@ -123,15 +123,21 @@ class Transaction:
 
     async def _note_starts(self) -> None:
         """A budget that is a rate must remember this command after its nodes, and this process, have gone."""
+        state, command = self._state, self._undertaking.command.id
 
         def with_ours(pool: NodePool, control: Control) -> dict[str, str]:
-            starts = recent_starts(self._state, pool, control)
-            return {pool_key(STARTS, pool.name): orjson.dumps(starts).decode()}
+            return {pool_key(STARTS, pool.name): orjson.dumps(recent_starts(state, pool, control)).decode()}
 
-        pools = filter(None, map(self._state.fleet.pool_of, self._undertaking.going().values()))
+        def shows_ours(pool: NodePool) -> bool:
+            ours = (key for key in recent_starts(state, pool, state.control) if key.startswith(command))
+            return all(key in state.control.starts.get(pool.name, {}) for key in ours)
+
+        pools = filter(None, map(state.fleet.pool_of, self._undertaking.going().values()))
         for pool in {pool.name: pool for pool in pools}.values():
             if any(budget.per for budget in pool.budgets):
                 await write_notes(self._tools.api, self._tools.settings.namespace, partial(with_ours, pool))
+                # A quick command could otherwise end, and free its share, before the watch shows the note.
+                await state.topics.until(partial(shows_ours, pool), Topic.FLEET, timeout=_WRITE_SHOWS_WITHIN)
 
     async def _keep_room(self) -> NoReturn:
         while True:
@@ -172,7 +178,7 @@ class Transaction:
 
         if mark.record.phase is not Phase.DRAINING:
             await mark.advance(Phase.DRAINING)
-        while not await self._state.topics.until(shows, mark.name, timeout=_TAINT_SHOWS_WITHIN):
+        while not await self._state.topics.until(shows, mark.name, timeout=_WRITE_SHOWS_WITHIN):
             await mark.advance(Phase.DRAINING)  # which fails if the taint came and went unseen
         if mark.node():
             self._drains[mark.name] = Drain(self._tools, self._undertaking.command, mark, resumed=self._resumed)
@@ -231,6 +237,7 @@ class Transaction:
                 await take_down(self._tools, token, self._state.commitments.arrivals[token].provider_id)
             except FAILURES as error:
                 log.error("cannot remove the replacement %s: %s", token, error, extra=undertaking.log_fields)
+                await self._tools.inventory.refresh(INSTANCES)  # or a dying node's taint would pass for a stray one
 
         await self._release_doomed()
         await together(partial(remove, token) for token in self._spare_replacements())
