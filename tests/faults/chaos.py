@@ -10,6 +10,7 @@ from ebbtide.ports import ClusterUnavailable, Conflict, NotFound, ProviderError,
 from ebbtide_adapters.fake import Defect, Fault
 from tests.faults.checker import (
     LONGEST_WATCH_DELAY,
+    SLOW_CALL,
     USER_TAINT,
     annotations,
     is_active,
@@ -23,8 +24,8 @@ _BUSY, _DOWN = ClusterUnavailable("injected"), ProviderUnavailable("injected")
 _CLUSTER_FAULTS = (
     Fault(_BUSY),
     Fault(_BUSY, after=True),
-    Fault(delay=4),
-    Fault(delay=4, after=True),
+    Fault(delay=SLOW_CALL),
+    Fault(delay=SLOW_CALL, after=True),
     Fault(delay=math.inf),
 )
 _PROVIDER_FAULTS = (Fault(_DOWN), Fault(_DOWN, after=True), Fault(ProviderError("injected")), Fault(delay=math.inf))

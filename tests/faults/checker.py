@@ -9,6 +9,7 @@ from ebbtide.model import kinds
 from tests.faults.scenario import CONTROL_PLANE, PROTECTED, RATE_WINDOW
 
 LONGEST_WATCH_DELAY = 3.0
+SLOW_CALL = 4.0
 USER_TAINT = "example.com/maintenance"
 
 _UNKNOWABLE = LONGEST_WATCH_DELAY + 0.5
@@ -103,7 +104,8 @@ class Checker:
     def saw(self, call):
         """A call of the Reconciler's is on its way to the cluster or the provider."""
         if call.kind == "Pod" and call.verb in ("evict", "delete"):
-            self._sent[call.verb, call.name] = self._now
+            if pod := self._world.pods.get(f"default/{call.name}"):
+                self._sent[call.verb, pod["metadata"]["uid"]] = self._now
         elif call.verb == "launch":
             self._check_launch(call.name)
 
@@ -140,11 +142,10 @@ class Checker:
         uid, app = pod["metadata"]["uid"], self._scenario.apps.get(labels(pod).get("app"))
         if is_active(old) and new and not is_active(new):
             evicted = _condition(new, "DisruptionTarget").get("reason") == "EvictionByEvictionAPI"
-            sent = self._sent.get(("evict" if evicted else "delete", pod["metadata"]["name"]))
-            if not pod["spec"].get("nodeName"):
-                if evicted:
-                    self.report("protected", f"{key}, a namesake without a node, was evicted")
-            elif sent is not None and self._now - sent <= self._world.client.timeout:
+            sent = self._sent.get(("evict" if evicted else "delete", uid))
+            if evicted and (sent is None or not pod["spec"].get("nodeName")):
+                self.report("protected", f"{key} was evicted in place of a namesake")
+            elif pod["spec"].get("nodeName") and sent is not None and self._now - sent <= self._world.client.timeout:
                 self._check_removal(old, new, app, known_before=sent - _UNKNOWABLE)
         self._track(("protected", uid), new and PROTECTED in annotations(new))
         if is_ready(new) and not is_ready(old):
@@ -165,7 +166,8 @@ class Checker:
             return True
         reason = _record(self._world.nodes[home]).get("reason")
         began = self._since.get(("tainted", home), math.inf)
-        return bool(limit) and reason not in ("Empty", "Underutilized") and self._now >= began + limit - grace - 2
+        due = began - SLOW_CALL + (limit or math.inf) - grace - 2  # the limit runs from when the taint was sent
+        return reason not in ("Empty", "Underutilized") and self._now >= due
 
     def _check_removal(self, pod, stopping, app, known_before):
         name, uid, home = pod["metadata"]["name"], pod["metadata"]["uid"], pod["spec"]["nodeName"]
@@ -207,8 +209,6 @@ class Checker:
             self.report("single-replica", f"{name} was removed before a successor was Ready")
 
     def _check_launch(self, token):
-        if token in self._spent_tokens:
-            self.report("second-launch", f"{token} was launched again after its machine had gone")
         waiting = any(not pod["spec"].get("nodeName") for pod in self._world.pods.values())
         if token not in self._recorded_tokens and not waiting and self._now > self._pending_at + _LONGEST_WRITE:
             self.report("second-launch", f"no node's record names {token}, and no pod is waiting")
@@ -220,7 +220,9 @@ class Checker:
             return
         self._most_nodes = max(self._most_nodes, len(self._world.nodes))
         if old is None:
-            self._tokens[name] = annotations(new)["fake.ebbtide.dev/token"]
+            token = self._tokens[name] = annotations(new)["fake.ebbtide.dev/token"]
+            if token in self._spent_tokens:
+                self.report("second-launch", f"{token} gave a second machine after its first had gone")
             return
         record, leaving = _record(new), _LEAVING in taint_keys(new)
         self._recorded_tokens.update(replacement["token"] for replacement in record.get("replacements", ()))
