@@ -17,7 +17,7 @@ COMMAND = (
     '"group":"","price":0.4,"allocatable":{"cpu":8000,"memory":34359738368,"pods":110},'
     '"labels":{"example.com/image":"new"}}],"phase":"launching","started":"2026-03-04T11:59:00Z",'
     '"phaseSince":"2026-03-04T11:59:50Z","drainSince":"2026-03-04T11:59:10Z","progress":"2026-03-04T11:59:20Z",'
-    '"saving":-0.2,"rescues":1,"reclaimedAt":"2026-03-04T13:00:00Z"}'
+    '"saving":-0.2,"rescues":1,"arrived":0,"reclaimedAt":"2026-03-04T13:00:00Z"}'
 )
 LAUNCHED = '{"version":1,"token":"ebb-c0ffee-1","templateHash":"abc"}'
 HANDOVER = '{"version":1,"replicaSet":"web-r1","templateHash":"r1","since":"2026-03-04T12:00:00Z"}'

@@ -63,6 +63,18 @@ async def test_room_that_was_being_launched_for_a_drain_is_not_launched_again_af
     assert (world.timeline.launches, serving(world, "web")) == (1, 3)
 
 
+async def test_a_replacement_that_came_and_went_before_a_rescue_is_not_asked_for_again(world):
+    world.add(drift_pool(), outdated("old"), deployment("web", ["old"] * 3, cpu=1), pdb("web"))
+    await world.start()
+    await world.until(lambda: world.timeline.evictions)
+    [first] = set(world.nodes) - {"old"}
+    world.provider.interrupt(first, after=1)
+    await world.until(lambda: first not in world.nodes and phase(world, "old") == "launching")
+    await world.restart()
+    await world.until(lambda: "old" not in world.nodes)
+    assert not [cause for cause in rollbacks(world) if "already terminating" in cause]
+
+
 @pytest.mark.parametrize("scale_up", [False, True])
 async def test_only_with_scale_up_does_someone_elses_pending_pod_get_a_node(world, scale_up):
     world.add(pool(), deployment("web", [None], cpu=1))

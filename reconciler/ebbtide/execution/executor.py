@@ -109,12 +109,13 @@ class Executor:
         )
         pools = {node.name: next(iter(state.fleet.pool_names(node)), "") for node, _ in marked}
         state.commitments.begin(command, pools, record.started)
-        for replacement in record.replacements:
+        launching = any(other.phase is Phase.LAUNCHING for _, other in marked)
+        for index, replacement in enumerate(record.replacements):
             expect_replacement(state, command.id, replacement)
             instance = state.fleet.launches.get(replacement.name)
             state.commitments.arrivals[replacement.name].provider_id = instance.provider_id if instance else ""
             node = next(iter(state.fleet.nodes_of(instance.provider_id)), None) if instance else None
-            if all(other.phase is not Phase.LAUNCHING for _, other in marked) or (node and node.ready):
+            if not launching or index < record.arrived or (node and node.ready):
                 state.occupancy.drop_planned(replacement.name)
         for node, own in marked:
             if own.reclaimed_at is not None:

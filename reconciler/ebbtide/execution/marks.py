@@ -105,12 +105,14 @@ class Mark:
 
         return await self._update(advanced)
 
-    async def note_rescue(self, command: Command, rescues: int) -> None:
+    async def note_rescue(self, command: Command, rescues: int, arrived: int) -> None:
         """The command has gained replacements, which are yet to be launched."""
         now = self._tools.state.now()
 
         def launching(record: Record) -> Record:
-            record = replace(record, replacements=command.replacements, saving=command.saving, rescues=rescues)
+            record = replace(
+                record, replacements=command.replacements, saving=command.saving, rescues=rescues, arrived=arrived
+            )
             return record if self.emptied else replace(record, phase=Phase.LAUNCHING, phase_since=now)
 
         await self._update(launching)

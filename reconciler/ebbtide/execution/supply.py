@@ -44,7 +44,8 @@ class Supply:
         undertaking = self._undertaking
 
         async def launch() -> None:
-            await self._launch(undertaking.command.replacements, since)
+            arrived = max((mark.record.arrived for mark in undertaking.marks.values()), default=0)
+            await self._launch(undertaking.command.replacements[arrived:], since)
             if not (self.doomed() or undertaking.has_begun_to_drain()):
                 self._check_saving()
                 await self.find_room()
@@ -117,7 +118,8 @@ class Supply:
         marks = [undertaking.marks[name] for name in undertaking.going()]
         if not marks:
             return
-        numbered = enumerate(planned, start=len(command.replacements) + 1)
+        arrived = len(command.replacements)
+        numbered = enumerate(planned, start=arrived + 1)
         launches = tuple(replace(r, name=f"ebb-{command.id}-{number}") for number, r in numbered)
         cost = sum(replacement.offering.price or 0.0 for replacement in launches)
         command = replace(command, replacements=command.replacements + launches, saving=command.saving - cost)
@@ -125,7 +127,7 @@ class Supply:
         log.info("launching %d more for pods whose room has gone", len(launches), extra=undertaking.log_fields)
         for replacement in launches:
             expect_replacement(self._state, command.id, replacement)
-        await together(partial(mark.note_rescue, command, rescues) for mark in marks)
+        await together(partial(mark.note_rescue, command, rescues, arrived) for mark in marks)
         await self._replan(may_launch=False)
         await self._launch(launches, self._state.now())
         await together(partial(undertaking.marks[name].advance, Phase.DRAINING) for name in undertaking.going())

@@ -45,6 +45,8 @@ class Record:
     saving: float = 0.0
     rescues: int = 0
     """How often replacements were added for pods whose room had gone."""
+    arrived: int = 0
+    """How many replacements had come up before the last rescue. If they have gone since, they stay gone."""
     reclaimed_at: float | None = None
     """When the cloud will take this node. Its notice comes only once."""
 
@@ -62,6 +64,7 @@ class Record:
             progress=None if self.progress is None else format_time(self.progress),
             saving=self.saving,
             rescues=self.rescues,
+            arrived=self.arrived,
             reclaimedAt=None if self.reclaimed_at is None else format_time(self.reclaimed_at),
         )
 
@@ -120,6 +123,7 @@ def _record(text: str) -> Record:
             progress=optional_time(fields.get("progress")),
             saving=float(fields.get("saving", 0)),
             rescues=int(fields.get("rescues", 0)),
+            arrived=int(fields.get("arrived", 0)),
             reclaimed_at=optional_time(fields.get("reclaimedAt")),
         )
 
