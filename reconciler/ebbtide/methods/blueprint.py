@@ -57,7 +57,7 @@ def draw_blueprint(workshop: Workshop, candidates: Sequence[str], avoided: Colle
     if not census.kinds:
         return Blueprint()
     yield 1000
-    values, launchable = _values(workshop, census)
+    values, sold = _values(workshop, census)
     prices, load, moving = np.array(listed), census.load[rows], census.moving()[rows]
     slack = census.slack(layout) * stage.lasting_rows()[:, None]
     potential = 1 - _LEAST_WASTE * float(load.sum(axis=0) @ values / prices.sum())
@@ -67,11 +67,13 @@ def draw_blueprint(workshop: Workshop, candidates: Sequence[str], avoided: Colle
     shunned = np.array([name in avoided for name in candidates])
     net += _STICKINESS * prices * shunned
     dearness = net / np.maximum(_weighted(values, census) @ (load + slack[rows]).T, 1e-9)
-    replaceable = (shunned | (not shunned.any())) & (launchable and potential > settings.min_saving)
+    replaceable = (shunned | (not shunned.any())) & ~load[:, ~sold].any(axis=1) & (potential > settings.min_saving)
     outclassed = (np.minimum(dearness, dearness[0]) > _LEAST_WASTE + settings.min_saving) & replaceable
-    masks, needs = yield from census.constraints(layout, rows)
-    yield 1000
-    losses = needs + masks[:, rows].T[:, :, None] * slack[rows][:, None]
+    masks, losses = yield from census.constraints(layout, rows)
+    own_slack = slack[rows]
+    for index, mask in enumerate(masks[:, rows]):
+        yield 20 + len(rows) // 10
+        losses[mask, index] += own_slack[mask]
     going, spares = yield from _give_up(dearness, outclassed, losses, masks.astype(float) @ slack)
     launches = _LAUNCH_WASTE * census.rounded_out(np.maximum(-spares[:, 0], 0)) @ values
     best = int((launches - going @ net).argmin())
@@ -83,13 +85,15 @@ def draw_blueprint(workshop: Workshop, candidates: Sequence[str], avoided: Colle
     return Blueprint(surplus, waste, float(census.in_pods(-spares[:, 0])[best].max()), potential)
 
 
-def _values(workshop: Workshop, census: Census) -> tuple[Amounts, bool]:
-    """The price of a unit of each resource, and whether it comes from machines that can be launched."""
+def _values(workshop: Workshop, census: Census) -> tuple[Amounts, Mask]:
+    """The price of a unit of each resource, and whether a machine with a price has it."""
     market = workshop.market
     if not market.priced.any():
-        return np.array([TYPICAL_PRICES.get(name, 0.0) for name in census.resources]), False
+        return np.array([TYPICAL_PRICES.get(name, 0.0) for name in census.resources]), np.zeros(
+            len(census.resources), dtype=np.bool_
+        )
     room = census.fillable(np.array([market.room(name)[market.priced] for name in census.resources]).T)
-    return shadow_prices(room, market.price[market.priced], census.load.sum(axis=0)), True
+    return shadow_prices(room, market.price[market.priced], census.load.sum(axis=0)), room.sum(axis=0) > 0
 
 
 def _weighted(values: Amounts, census: Census) -> Amounts:

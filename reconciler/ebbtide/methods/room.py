@@ -13,7 +13,10 @@ from ebbtide.state.cluster import ClusterState
 
 MOST_NODES = 10
 MOST_PODS = 300
-"""Caps on one command, so that claiming its room stays a short step and one failure undoes little."""
+"""Caps on one command, so that claiming its room stays a short step and one failure undoes little.
+
+The few nodes of a small cluster may all go at once.
+"""
 
 _SLOW = 100.0
 """A command that has run this long is not waited for, to make up a full batch."""

@@ -37,8 +37,8 @@ def price_blocker(
         return None
     price, saved = price_of(state, nodes), saving(state, nodes, replacements)
     pods = sum(pod.needs_a_place for node in nodes for pod in state.occupancy.pods_on(node.name))
-    first_time = is_small(state) and not any(keys.LAUNCHED in node.annotations for node in nodes)
-    for_moves = settings.move_cost * (pods - _FREE_MOVES * first_time)
+    has_free_moves = is_small(state) and not any(keys.LAUNCHED in node.annotations for node in nodes)
+    for_moves = settings.move_cost * (pods - _FREE_MOVES * has_free_moves)
     if saved > 1e-9 and saved >= max(settings.min_saving * price, for_moves) - 1e-9:
         return None
     machines = " + ".join(replacement.offering.instance_type for replacement in replacements)
