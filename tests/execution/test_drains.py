@@ -198,29 +198,43 @@ async def test_a_live_kubelet_that_is_late_in_stopping_a_pod_gets_five_minutes(w
     assert terminated < times(world, "terminate")[0] < terminated + 10
 
 
-@pytest.mark.parametrize(("slow", "waits"), [(2, False), (3, True)])
-async def test_evictions_wait_while_several_kubelets_are_late(world, monkeypatch, slow, waits):
+@pytest.mark.parametrize(("slow", "home", "waits"), [(2, "default", False), (3, "default", True), (3, "other", False)])
+async def test_evictions_wait_while_several_kubelets_of_their_pool_are_late(world, monkeypatch, slow, home, waits):
     names = [f"slow-{index}" for index in range(slow)]
     add_nodes(world, *names)
     world.add([deployment(name, [name], grace=1) for name in names])
     delay_kubelets(world, monkeypatch, 200)
     await world.start()
     await world.advance(60)
-    world.add(outdated("old"), deployment("web", ["old"]))
+    world.add(drift_pool(name="other"), outdated("old", pool=home), deployment("web", ["old"]))
     await world.advance(300)
     assert (times(world, "evict", node="old")[0] > 200) == waits
 
 
-@pytest.mark.parametrize(("nodes", "grace", "head_start"), [(19, 8, 0), (20, 8, 8), (20, 300, 20)])
-async def test_the_first_pod_of_a_large_wave_goes_alone(world, nodes, grace, head_start):
+def add_wave(world, nodes):
     names = [f"old-{index}" for index in range(nodes)]
     add_nodes(world, *names)
-    world.add([deployment(name, [name], grace=grace) for name in names])
+    world.add([deployment(name, [name], grace=8) for name in names])
+
+
+@pytest.mark.parametrize(("nodes", "refusals", "head_start"), [(19, 0, 0), (20, 0, 8), (20, 3, 8)])
+async def test_the_first_pod_of_a_large_wave_goes_alone(world, nodes, refusals, head_start):
+    add_wave(world, nodes)
+    for _ in range(refusals):
+        world.client.faults.inject(Fault(EvictionRefused("a webhook says no")), "evict")
     await world.start()
-    await world.advance(60)
+    await world.advance(20)
     first, second, *others = times(world, "evict")
     assert second - first == pytest.approx(head_start, abs=1.5)
     assert len(others) == nodes - 2
+
+
+async def test_a_large_wave_stops_at_three_pods_when_no_kubelet_answers(world, monkeypatch):
+    add_wave(world, 20)
+    delay_kubelets(world, monkeypatch, 3600)
+    await world.start()
+    await world.advance(300)
+    assert world.timeline.evictions == 3
 
 
 async def test_priority_groups_leave_in_ascending_order_each_with_its_own_cap(world):

@@ -128,9 +128,9 @@ class Gate:
 
     def _pass(self, calls: TaskGroup) -> Work[None]:
         self._landing.forget_landed()
-        if self._clock.now() < self.held_until or (self._is_crowded() and not any(t.doomed for t in self._tickets)):
+        if self._clock.now() < self.held_until or (self._is_crowded() and not any(t.deadline for t in self._tickets)):
             return
-        self._throttle.lagging = sum(ticket.lagging for ticket in self._tickets)
+        self._throttle.set_lagging(ticket.node for ticket in self._tickets if ticket.lagging)
         self._order = self._order or self._in_order()
         self._pacing.forget_seen()
         closed: set[str] | None = None
@@ -210,7 +210,7 @@ class Gate:
         state, ticket = self._state, request.ticket
         if drain_group(self._settings, pod)[0] > ticket.turn or any(protections(state, self._settings, pod)):
             return False
-        if ticket.deadline is None and (doubt := self._throttle.objection()):
+        if ticket.deadline is None and (doubt := self._throttle.objection(ticket.node)):
             ticket.refusal = doubt
             return False
         if detached:
@@ -282,6 +282,7 @@ class Gate:
         except ClusterError as error:
             request.sent, request.failures = False, request.failures + 1
             request.not_before = self._next_attempt(request)
+            self._throttle.failed(request.pod)
             request.ticket.refusal = f"pod {request.pod.key} cannot be evicted: {error}"
             if not isinstance(error, ClusterUnavailable):
                 self._landing.flights.pop(request.pod.uid, None)
