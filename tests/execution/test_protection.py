@@ -70,9 +70,14 @@ async def test_a_replacement_that_came_and_went_before_a_rescue_is_not_asked_for
     [first] = set(world.nodes) - {"old"}
     world.provider.interrupt(first, after=1)
     await world.until(lambda: first not in world.nodes and phase(world, "old") == "launching")
+    calls = world.provider.faults.calls
+    token = next(call.name for call in calls if call.verb == "launch")
+    calls.clear()
     await world.restart()
     await world.until(lambda: "old" not in world.nodes)
-    assert not [cause for cause in rollbacks(world) if "already terminating" in cause]
+    asked_for = {call.name for call in calls if call.verb == "launch"}
+    assert asked_for
+    assert token not in asked_for
 
 
 @pytest.mark.parametrize("scale_up", [False, True])
@@ -202,6 +207,27 @@ async def test_the_deadline_of_a_notice_survives_a_restart(world, home):
     await world.until(lambda: "spot" not in world.nodes)
     assert [event["grace"] for event in world.timeline.find("delete")] == [pytest.approx(30, abs=2)]
     assert not world.timeline.find("killed")
+
+
+@pytest.mark.ebbtide(boot=500)
+async def test_the_deadline_of_a_notice_that_comes_during_a_launch_survives_a_restart(world):
+    world.add(drift_pool(), outdated("spot"), deployment("web", ["spot"]))
+    await world.start()
+    await world.advance(10)
+    world.provider.interrupt("spot", after=120)
+    await world.advance(10)
+    await world.restart()
+    await world.until(lambda: "spot" not in world.nodes)
+    assert not world.timeline.find("killed")
+
+
+async def test_an_interruption_does_not_wait_for_the_note_of_a_rate(world):
+    world.add(drift_pool(budgets=[{"nodes": "1", "per": "1h"}]), current("spot"), deployment("web", ["spot"]))
+    await world.start()
+    world.client.watch_delay = lambda kind: 70 if kind == kinds.CONFIG_MAP else 0
+    world.provider.interrupt("spot", after=120)
+    await world.advance(5)
+    assert times(world, "taint")
 
 
 async def test_a_dead_node_is_repaired_although_its_pods_never_stop(world):

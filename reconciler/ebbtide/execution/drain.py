@@ -115,10 +115,8 @@ class Drain:
 
     def _remaining(self, pods: Collection[Pod]) -> list[Pod]:
         """The workload pods that are still awaited."""
-        now, lag = (
-            self._state.now(),
-            _KUBELET_LAG if self._is_ready() and self.ticket.deadline is None else _STUCK_AFTER,
-        )
+        now = self._state.now()
+        lag = _KUBELET_LAG if self._is_ready() and self.ticket.deadline is None else _STUCK_AFTER
 
         def is_stuck(pod: Pod) -> bool:
             return pod.deleted_at is not None and now >= pod.deleted_at + (lag if pod.stopping else _STUCK_AFTER)
@@ -176,9 +174,9 @@ class Drain:
         remaining = self._remaining(pods)
         if any(not pod.active for pod in remaining):
             ticket.progress = now
-        record = self._mark.record
-        is_news = ticket.doomed and record.reclaimed_at is None
-        if is_news or ticket.progress - (record.progress or self._began) > timeout / 10:
+        if ticket.doomed and self._mark.record.reclaimed_at is None:
+            await self._mark.note_deadline()
+        if ticket.progress - (self._mark.record.progress or self._began) > timeout / 10:
             await self._mark.note_progress()
         is_voluntary = self._command.reason in CONSOLIDATING and not ticket.doomed
         if is_voluntary and now > self._ends and any(pod.active for pod in remaining):

@@ -117,6 +117,10 @@ class Mark:
 
         await self._update(launching)
 
+    async def note_deadline(self) -> None:
+        """Every write carries the cloud's deadline, so this one need change nothing else."""
+        await self._update(lambda record: record)
+
     async def note_progress(self) -> None:
         now = self._tools.state.now()
         await self._update(lambda record: replace(record, progress=now))

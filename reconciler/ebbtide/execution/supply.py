@@ -55,7 +55,10 @@ class Supply:
             await self._state.topics.until(self.doomed, Topic.FLEET)
             if len(undertaking.marks) > 1:
                 raise Abandon(f"the cloud is taking {self.doomed()[0].name}", retry_soon=True)
-            await anyio.sleep(self._time_to_spare(self.doomed()[0]))
+            node = self.doomed()[0]
+            with anyio.move_on_after(self._time_to_spare(node)):
+                await undertaking.marks[node.name].note_deadline()
+                await anyio.sleep_forever()
             raise Abandon("there is no time left to wait")
 
         with anyio.CancelScope() as waiting:

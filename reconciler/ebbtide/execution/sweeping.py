@@ -47,13 +47,17 @@ class Sweeper:
     def finish_removals(self, tasks: TaskGroup) -> None:
         """A replacement's termination has begun, and a failure or a restart left nobody to see it through."""
         state = self._state
-        for node in state.conditions.unsettled().values():
+        if INSTANCES in state.stale or NODE.plural in state.stale:
+            return
+        for node in filter(self._is_spare, state.conditions.unsettled().values()):
             instance = state.fleet.instances.get(node.provider_id)
-            is_spare = keys.COMMAND not in node.annotations and (
-                node.taint(keys.DISRUPTED) or self._never_came_up(node)
-            )
-            if is_spare and instance and instance.token and instance.terminating and not self._is_attended(instance):
+            if instance and instance.token and instance.terminating and not self._is_attended(instance):
                 self._collect_soon(tasks, instance)
+
+    def _is_spare(self, node: Node) -> bool:
+        if keys.COMMAND in node.annotations or not is_empty(self._state.occupancy.pods_on(node.name)):
+            return False
+        return bool(node.taint(keys.DISRUPTED)) or self._never_came_up(node)
 
     def _has_stray_taint(self, node: Node) -> bool:
         state = self._state

@@ -128,16 +128,16 @@ class Transaction:
         def with_ours(pool: NodePool, control: Control) -> dict[str, str]:
             return {pool_key(STARTS, pool.name): orjson.dumps(recent_starts(state, pool, control)).decode()}
 
-        def shows_ours(pool: NodePool) -> bool:
+        def need_not_wait(pool: NodePool) -> bool:
             ours = (key for key in recent_starts(state, pool, state.control) if key.startswith(command))
-            return all(key in state.control.starts.get(pool.name, {}) for key in ours)
+            return bool(self._supply.doomed()) or all(key in state.control.starts.get(pool.name, {}) for key in ours)
 
         pools = filter(None, map(state.fleet.pool_of, self._undertaking.going().values()))
         for pool in {pool.name: pool for pool in pools}.values():
             if any(budget.per for budget in pool.budgets):
                 await write_notes(self._tools.api, self._tools.settings.namespace, partial(with_ours, pool))
                 # A quick command could otherwise end, and free its share, before the watch shows the note.
-                await state.topics.until(partial(shows_ours, pool), Topic.FLEET, timeout=_WRITE_SHOWS_WITHIN)
+                await state.topics.until(partial(need_not_wait, pool), Topic.FLEET, timeout=_WRITE_SHOWS_WITHIN)
 
     async def _keep_room(self) -> NoReturn:
         while True:
