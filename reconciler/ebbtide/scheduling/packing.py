@@ -15,6 +15,8 @@ from ebbtide.scheduling.work import Work
 from ebbtide.state.node_table import Amounts, Mask, Rows
 
 _SMALL_EDGE = 1e-4
+_SLOT_WORTH = 1.25
+"""In average pods. The largest move first, but the scheduler does not save a machine's pod slots for them."""
 
 
 class Want(NamedTuple):
@@ -106,7 +108,7 @@ def _fill_each(market: Market, rows: Rows, wants: list[Want]) -> Work[tuple[Mask
             exclusive.append(index)
         room -= need * fits
         taken[index] = fits
-    return taken, worth @ taken
+    return taken, np.minimum(worth @ taken, market.room("pods")[rows] * worth.mean() * _SLOT_WORTH)
 
 
 def _keeps_apart(shape: Shape) -> bool:
