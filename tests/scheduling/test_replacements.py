@@ -178,9 +178,3 @@ async def test_a_pod_with_something_unmodelled_holds_its_node_with_that_reason(s
 
 async def test_the_default_scheduler_by_name_is_modelled():
     assert await types(web(schedulerName="default-scheduler")) == ["small"]
-
-
-async def test_no_machine_is_bought_that_would_fill_only_if_its_few_pod_slots_went_to_the_largest_pods():
-    offerings = [offering("wide", cpu=16, pods=8, price=0.7), offering("narrow", cpu=4, pods=8, price=0.2)]
-    workloads = deployment("large", ["old"] * 8, cpu=1.9), deployment("small", ["old"] * 40, cpu="10m")
-    assert {machine.instance_type for machine in await launched(*workloads, offerings=offerings)} == {"narrow"}

@@ -89,9 +89,8 @@ def _values(workshop: Workshop, census: Census) -> tuple[Amounts, Mask]:
     """The price of a unit of each resource, and whether a machine with a price has it."""
     market = workshop.market
     if not market.priced.any():
-        return np.array([TYPICAL_PRICES.get(name, 0.0) for name in census.resources]), np.zeros(
-            len(census.resources), dtype=np.bool_
-        )
+        typical = np.array([TYPICAL_PRICES.get(name, 0.0) for name in census.resources])
+        return typical, np.zeros(len(typical), dtype=np.bool_)
     room = census.fillable(np.array([market.room(name)[market.priced] for name in census.resources]).T)
     return shadow_prices(room, market.price[market.priced], census.load.sum(axis=0)), room.sum(axis=0) > 0
 
