@@ -178,6 +178,8 @@ class Chaos:
     async def _cut_watch(self):
         kind, seconds = self._pick(_WATCHED), self._pick([0, 10, 70])
         self._world.client.break_watches(seconds, kind)
+        if kind in (None, kinds.CONFIG_MAP):
+            self._checker.pause_hidden_until = max(self._checker.pause_hidden_until, self._world.timeline.now + seconds)
         return kind and kind.name, seconds
 
     async def _spoil_launch(self):

@@ -76,6 +76,8 @@ class Checker:
         """By node, the `users_marks` that its user last asked for."""
         self.upset_at = -math.inf
         """When a user last did something that can take a successor away."""
+        self.pause_hidden_until = -math.inf
+        """The watch that would show a pause is cut. That holds every drain but those of doomed nodes."""
         self._world, self._scenario = world, scenario
         self._sent = {}
         self._since = {}
@@ -177,7 +179,7 @@ class Checker:
 
         if home not in self._world.nodes:  # the pods of a lost node are collected, whatever was asked for them
             return
-        if known("paused"):
+        if known("paused") and not (home in self.doomed and known_before < self.pause_hidden_until):
             self.report("pause", f"{name} was removed during a pause")
         if not stopping["metadata"]["deletionGracePeriodSeconds"]:
             self.report("grace", f"{name} was given no time to stop")
