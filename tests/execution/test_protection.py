@@ -195,16 +195,20 @@ async def test_a_notice_hurries_a_node_that_is_leaving_for_another_reason(world,
     assert not world.timeline.find("killed")
 
 
-@pytest.mark.parametrize("home", [current, outdated])
-async def test_the_deadline_of_a_notice_survives_a_restart(world, home):
-    world.add(drift_pool(), home("spot"), current("spare"), deployment("web", ["spot"] * 2), pdb("web"))
-    world.cluster.keep_unready(lambda pod: True)
+async def restart_after_a_notice(world):
     await world.start()
     await world.advance(10)
     world.provider.interrupt("spot", after=120)
     await world.advance(10)
     await world.restart()
     await world.until(lambda: "spot" not in world.nodes)
+
+
+@pytest.mark.parametrize("home", [current, outdated])
+async def test_the_deadline_of_a_notice_survives_a_restart(world, home):
+    world.add(drift_pool(), home("spot"), current("spare"), deployment("web", ["spot"] * 2), pdb("web"))
+    world.cluster.keep_unready(lambda pod: True)
+    await restart_after_a_notice(world)
     assert [event["grace"] for event in world.timeline.find("delete")] == [pytest.approx(30, abs=2)]
     assert not world.timeline.find("killed")
 
@@ -212,12 +216,7 @@ async def test_the_deadline_of_a_notice_survives_a_restart(world, home):
 @pytest.mark.ebbtide(boot=500)
 async def test_the_deadline_of_a_notice_that_comes_during_a_launch_survives_a_restart(world):
     world.add(drift_pool(), outdated("spot"), deployment("web", ["spot"]))
-    await world.start()
-    await world.advance(10)
-    world.provider.interrupt("spot", after=120)
-    await world.advance(10)
-    await world.restart()
-    await world.until(lambda: "spot" not in world.nodes)
+    await restart_after_a_notice(world)
     assert not world.timeline.find("killed")
 
 
